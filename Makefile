@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+EXTRAS := dev
+
+.PHONY: demo test lint
+
+demo: .venv/.installed
+	$(BIN)/python examples/demo.py
+
+test: .venv/.installed-extras
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+lint: .venv/.installed-extras
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.installed-extras: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[$(EXTRAS)]"
+	$(INSTALL) --no-deps byzfl
+	touch $@

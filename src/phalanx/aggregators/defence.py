@@ -1,0 +1,60 @@
+"""An aggregator at work: the screen, bucketing, and the rule."""
+
+import torch
+from torch import Tensor
+
+from phalanx.aggregators.base import Aggregator
+from phalanx.core.errors import RunError
+from phalanx.core.messages import Arrays
+from phalanx.core.random import Key
+from phalanx.kernels import rows
+from phalanx.kernels.jit import Indices
+
+# A squared norm this far below the type's maximum leaves room for sums of squared distances.
+_LIMITS = {dtype: torch.finfo(dtype).max * 1e-6 for dtype in (torch.float32, torch.float64)}
+
+
+def screen(vectors: Tensor) -> Indices:
+    """The rows of `[n, d]` vectors that are non-finite, or so large that sums would overflow."""
+    return rows.oversized_rows(vectors, _LIMITS[vectors.dtype])
+
+
+class Defence:
+    """Applies an aggregator round after round, to however many vectors are present."""
+
+    def __init__(self, aggregator: Aggregator, byzantine: int, key: Key) -> None:
+        self.aggregator, self.byzantine, self.key = aggregator, byzantine, key
+        self.least = aggregator.least_inputs(byzantine)
+        """The fewest vectors that a round needs."""
+        self.state: Arrays = {}
+        """What a rule remembers between rounds; it is checkpointed."""
+        self._bucket_sizes: dict[tuple[int, int], int] = {}
+
+    def aggregate(self, vectors: Tensor, round: int, faulty: int = 0, slot: str = "") -> Tensor:
+        """Combine screened `[k, d]` vectors.
+
+        Each of the `faulty` parties already rejected counts as one of the tolerated. A protocol
+        that aggregates several quantities in a round gives each its own `slot`.
+        """
+        rule, count = self.aggregator, vectors.shape[0]
+        byzantine = self.byzantine - faulty if faulty < self.byzantine else 0
+        size = self._bucket_sizes.get((count, byzantine)) or self._bucket_size(count, byzantine)
+        if size > 1:
+            vectors = rows.bucket_means(vectors, size, self.key.seed("buckets", round))
+        return rule.aggregate(vectors, byzantine)
+
+    def _bucket_size(self, count: int, byzantine: int) -> int:
+        """The configured size, or a smaller one if that would leave the rule too few inputs."""
+        rule = self.aggregator
+        size = min(rule.bucket_size or 1, rule.largest_bucket(count, byzantine))
+        if size == 0:
+            least = rule.least_inputs(byzantine)
+            raise RunError(f"{rule.label} needs {least} usable vectors, but a round had {count}")
+        self._bucket_sizes[count, byzantine] = size
+        return size
+
+    def rehearsal(self) -> "Defence":
+        """A copy for an attacker to probe: the same rule and state, but other buckets."""
+        twin = Defence(self.aggregator, self.byzantine, Key.from_seed(self.key.seed("rehearsal")))
+        twin.state = dict(self.state)
+        return twin

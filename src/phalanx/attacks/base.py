@@ -1,0 +1,55 @@
+"""The `[attack]` table."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from pydantic import NonNegativeInt
+from torch import Tensor
+
+from phalanx.aggregators.defence import Defence
+from phalanx.core.messages import Arrays, Request
+from phalanx.core.parts import Part
+from phalanx.core.random import Key
+from phalanx.kernels.jit import Array, Indices
+
+
+@dataclass(slots=True)
+class View:
+    """What the colluding attackers know in one exchange: everything but the defence's draws."""
+
+    honest: Tensor
+    """`[g, d]`: the honest vectors, as the aggregator will see them. There is at least one."""
+    own: Tensor | None
+    """`[b, d]`: what the attackers would send if they behaved, for attacks that train."""
+    attackers: Indices
+    request: Request
+    key: Key
+    state: Arrays
+    """Kept between rounds, and checkpointed."""
+    defence: Defence
+    """Probe `defence.rehearsal()`, never the defence itself."""
+
+
+class Attack(Part):
+    """The vectors of the Byzantine parties."""
+
+    section = "attack"
+    package = "phalanx.attacks"
+    trains: ClassVar[bool] = False
+    """Whether the attackers run the method on data of their own."""
+
+    count: NonNegativeInt | None = None
+    """How many parties attack; they are the last ones. Default: `parties.byzantine`."""
+
+    @abstractmethod
+    def forge(self, view: View) -> Tensor:
+        """`[d]` for all the attackers to send, or `[b, d]`. Leave the view's tensors unchanged."""
+
+    def relabel(self, labels: Array, classes: int) -> Array | None:
+        """The labels that attackers train on, if not the true ones. `classes` is 0 for numbers."""
+        return None
+
+    def resolve(self, parties: int, attackers: int) -> Self:
+        """These settings, with the defaults that depend on the head count filled in."""
+        return self.replace(count=attackers)

@@ -1,0 +1,27 @@
+"""The `phalanx` command. Commands import heavy libraries only when they run."""
+
+import sys
+
+import typer
+
+from phalanx.cli import listing, run
+from phalanx.core.errors import InputError, PhalanxError
+
+app = typer.Typer(
+    help="Train one model across parties who cannot pool their data or fully trust each other.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("run")(run.run)
+app.command("list")(listing.list_parts)
+
+
+def main() -> None:
+    """Exit with 2 for bad input and 1 for a failed run, each with one message."""
+    try:
+        app(prog_name="phalanx")
+    except (PhalanxError, MemoryError) as error:
+        typer.echo(f"error: {str(error) or 'out of memory'}", err=True)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,6 @@
+"""Wire formats for vectors. Their sizes are the bytes that a network carries."""
+
+from phalanx.compressors.base import Compressor, Dense
+from phalanx.compressors.randk import RandK
+
+__all__ = ["Compressor", "Dense", "RandK"]

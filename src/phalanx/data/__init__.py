@@ -1,0 +1,1 @@
+"""Reading files, agreeing on one encoding, and dealing rows among parties."""

@@ -1,0 +1,1 @@
+"""Gradient estimators: what a party computes from its data at each step."""

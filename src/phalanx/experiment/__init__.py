@@ -1,0 +1,1 @@
+"""Experiments: their files, the training loop, and run folders."""

@@ -1,0 +1,61 @@
+"""One checkpoint format for every method: the tensors of both halves, and the record so far."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+
+from phalanx.core.errors import InputError
+from phalanx.core.messages import Arrays
+from phalanx.experiment.folder import FORMAT_VERSION, RunFolder
+
+_NAME = "checkpoint.safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    arrays: Arrays
+    record: dict[str, Any]
+    """JSON values."""
+
+    def save(self, folder: RunFolder) -> None:
+        record = json.dumps({"format_version": FORMAT_VERSION, **self.record}).encode()
+        # Cloning separates tensors that share memory, which the format does not allow.
+        arrays = {name: array.cpu().contiguous().clone() for name, array in self.arrays.items()}
+        arrays["record"] = _as_tensor(record)
+        arrays["digest"] = _digest(arrays)
+        folder.write(_NAME, safetensors.torch.save(arrays), private=True)
+
+    @classmethod
+    def load(cls, folder: RunFolder, device: str = "cpu") -> Self | None:
+        """The folder's checkpoint, or `None` if the run never wrote one."""
+        path = folder.path / _NAME
+        if not path.exists():
+            return None
+        try:
+            arrays = safetensors.torch.load(path.read_bytes())
+        except (OSError, SafetensorError, ValueError, KeyError) as error:
+            raise InputError(f"{path} is damaged or unreadable: {error}") from None
+        digest = arrays.pop("digest", None)
+        if digest is None or not torch.equal(digest, _digest(arrays)):
+            raise InputError(f"{path} is damaged: its content does not match its checksum")
+        record = json.loads(arrays.pop("record").numpy().tobytes())
+        if record["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{path} was written by a newer version of Phalanx")
+        return cls({name: array.to(device, copy=True) for name, array in arrays.items()}, record)
+
+
+def _as_tensor(content: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+
+def _digest(arrays: Arrays) -> torch.Tensor:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name}{array.dtype}{tuple(array.shape)}".encode())
+        digest.update(array.reshape(-1).numpy().data)
+    return _as_tensor(digest.digest())

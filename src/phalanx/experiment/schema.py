@@ -1,0 +1,62 @@
+"""The whole experiment file."""
+
+from typing import Any
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from phalanx.attacks.base import Attack
+from phalanx.core.errors import InputError
+from phalanx.protocols.plan import Plan, a_fifth
+
+
+class Experiment(Plan):
+    """A plan, and what only the person running it knows: the seed and who attacks."""
+
+    seed: NonNegativeInt = 0
+    """Every draw of a simulation follows from it."""
+    eval_every: PositiveInt | None = None
+    """Rounds between evaluations. Default: 100 evaluations for linear models, 20 for networks."""
+    checkpoint_seconds: NonNegativeFloat = 60.0
+    """Time between checkpoints. One is also written when a run ends or is interrupted."""
+    attack: Attack | None = None
+
+    @classmethod
+    def with_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        values = super().with_defaults(given)
+        if "attack" not in given:
+            return values
+        attack, parties = Attack.make(given["attack"]), values["parties"]
+        attackers = attack.count
+        if attackers is None:
+            # A method that tolerates nobody by default is still attacked when asked.
+            stated = "byzantine" in parties.model_fields_set
+            attackers = parties.byzantine if stated else a_fifth(parties.count)
+        if attackers >= parties.count > parties.byzantine:
+            raise InputError(
+                f"attack.count = {attackers} leaves no honest party of {parties.count}"
+            )
+        return values | {"attack": attack.resolve(parties.count, attackers)}
+
+    @property
+    def attackers(self) -> int:
+        return 0 if self.attack is None else self.attack.count or 0
+
+    @property
+    def tolerated(self) -> int:
+        return self.parties.byzantine if self.aggregator.robust else 0
+
+    def guarantee(self) -> str:
+        """In plain words: what the run tolerates, and whether the attack stays within that."""
+        rule, count = self.aggregator, self.parties.count
+        defence = rule.label + (
+            f" over buckets of {size}" if (size := rule.bucket_size) != 1 else ""
+        )
+        absent = count - rule.least_inputs(self.parties.byzantine)
+        text = (
+            f"{self.method.label} with {defence} tolerates {self.tolerated} Byzantine of "
+            f"{count} parties; {absent} may be absent."
+        )
+        if self.attack is None:
+            return text
+        outside = ", which is outside the guarantee" if self.attackers > self.tolerated else ""
+        return f"{text} Attack: {self.attack.label} by {self.attackers}{outside}."

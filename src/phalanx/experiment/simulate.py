@@ -1,0 +1,80 @@
+"""Running an experiment in this process."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from phalanx.aggregators.defence import Defence
+from phalanx.core.errors import InputError
+from phalanx.core.random import Key
+from phalanx.data.holdings import deal
+from phalanx.data.read import Loaded, load
+from phalanx.experiment.file import anchored, overridden, read_experiment
+from phalanx.experiment.folder import RunFolder
+from phalanx.experiment.result import Result
+from phalanx.experiment.schema import Experiment
+from phalanx.experiment.training import Options, Row, Training
+from phalanx.runners.adversary import Adversary
+from phalanx.runners.simulation import Simulation
+
+
+def run(
+    experiment: str | PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    *,
+    out: str | PathLike[str] | None = None,
+    resume: bool = False,
+    callback: Callable[[Row], object] | None = None,
+) -> Result:
+    """Run an experiment file, or the same tables given as a dictionary.
+
+    >>> result = run({"rounds": 50, "data": {"train": "builtin:iris", "scale": "standard"}})
+    >>> result.summary["status"]
+    'finished'
+    """
+    if isinstance(experiment, Mapping):
+        table = overridden(anchored(experiment, Path()), overrides)
+    else:
+        table = read_experiment(Path(experiment), overrides)
+    options = options_for(out, resume, callback)
+    return prepare(*with_data(table), options).run()
+
+
+def with_data(table: Mapping[str, Any]) -> tuple[Experiment, Loaded]:
+    """The experiment that `table` describes, and its rows."""
+    experiment = Experiment.make(table)
+    return experiment, load(experiment.data)
+
+
+def options_for(
+    out: str | PathLike[str] | None, resume: bool, callback: Callable[[Row], object] | None = None
+) -> Options:
+    """Refuses a folder that holds something else, before any work is done."""
+    if out is None:
+        if resume:
+            raise InputError("resuming needs the run's folder: give --out")
+        return Options(callback=callback)
+    folder = RunFolder(Path(out))
+    if not resume:
+        folder.check_unused()
+    return Options(folder, resume, callback=callback)
+
+
+def prepare(experiment: Experiment, data: Loaded, options: Options) -> Training:
+    """Deal the rows among simulated parties and set the run up."""
+    key, count = Key.from_seed(experiment.seed), experiment.parties.count
+    holdings = deal(
+        data.train, data.test, experiment.data, count, count - experiment.attackers, key
+    )
+    defence = Defence(experiment.aggregator, experiment.parties.byzantine, key)
+    adversary = None
+    if experiment.attack is not None and experiment.attackers:
+        adversary = Adversary(experiment.attack, count, defence, key)
+    if options.folder is not None:
+        checksums = [source.fingerprint() for source in (*holdings.train, *holdings.test)]
+        options = replace(options, fingerprint=f"{zlib.crc32(str(checksums).encode()):08x}")
+    runner = Simulation(experiment, holdings, key, adversary)
+    return Training(experiment, runner, defence, key, options)

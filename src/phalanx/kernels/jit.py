@@ -1,0 +1,46 @@
+"""How kernels are compiled, and the types they share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Indices = NDArray[np.int64]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Sums may be reordered so that they vectorise. NaN and infinity keep their meaning, because
+# screening depends on them.
+_OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile `function` on first use and cache the machine code on disk."""
+    return cast(_Function, numba.njit(cache=True, **_OPTIONS)(function))
+
+
+def inline(function: _Function) -> _Function:
+    """Compile `function` into the kernels that call it."""
+    return cast(_Function, numba.njit(forceinline=True, **_OPTIONS)(function))
+
+
+def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        flags = [ir.IntType(32)(flag) for flag in (0, 3, 1)]  # read, keep close, data
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *(flag.type for flag in flags)])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *flags])
+
+    return numba.void(array, index), generate
+
+
+prefetch: Callable[[Array, Any], None] = intrinsic(_prefetch)
+"""Inside a kernel: start loading `array[index]` into the cache, without waiting for it."""

@@ -1,0 +1,66 @@
+"""Byz-VR-MARINA and its second version."""
+
+from typing import Literal, Self
+
+from phalanx.core.facts import Facts
+from phalanx.core.parts import Trait
+from phalanx.core.settings import Fraction
+from phalanx.estimators.recursive import Page
+from phalanx.objectives.base import Space
+from phalanx.protocols.base import Protocol
+from phalanx.protocols.central import Central
+from phalanx.protocols.method import Method
+from phalanx.protocols.plan import Plan
+from phalanx.protocols.uplinks import OnAggregate, OnOwnVector
+
+
+class PageMethod(Method):
+    """The settings of methods built on the PAGE estimator."""
+
+    p: Fraction | None = None
+    """The chance of a round of full gradients. Default: `min(batch_size / rows, 1 / (1 + omega))`,
+    at which those rounds cost about as much as all the others."""
+    sampling: Literal["uniform", "importance"] = "uniform"
+    """`importance` draws rows in proportion to their smoothness."""
+
+    def needs(self) -> frozenset[Trait]:
+        sampling = {Trait.IMPORTANCE_SAMPLING} if self.sampling == "importance" else set()
+        return frozenset({Trait.FULL_GRADIENTS, Trait.UNBIASED_COMPRESSOR, *sampling})
+
+    def resolve(self, plan: Plan, facts: Facts) -> Self:
+        omega = plan.compressor.variance(facts.size)
+        p = self.p or min(self.batch_size / facts.typical("rows"), 1 / (1 + omega))
+        return super().resolve(plan, facts).replace(p=p)
+
+    def estimator(self) -> Page:
+        assert self.p is not None
+        return Page(self.batch_size, self.p, self.sampling == "importance")
+
+
+class ByzVrMarina(PageMethod):
+    """Variance reduction and compression under attack (Gorbunov et al., 2023).
+
+    With probability `p` every party sends its full gradient. Otherwise it sends a compressed
+    gradient difference, and the coordinator aggregates `g + difference`, where `g` is its own
+    last aggregate. The honest vectors close up as the steps shrink, and leave no room to hide.
+    """
+
+    name = "byz-vr-marina"
+    robust = True
+
+    def protocol(self, plan: Plan, space: Space) -> Protocol:
+        return Central(self.estimator(), OnAggregate(plan.compressor), self.step_size)
+
+
+class ByzVrMarina2(PageMethod):
+    """Byz-VR-MARINA with each difference added to the party's own vector (Rammal et al., 2024).
+
+    Aggregation errors no longer pile up between full rounds. The price is one stored vector
+    for each party at the coordinator.
+    """
+
+    name = "byz-vr-marina-2"
+    robust = True
+
+    def protocol(self, plan: Plan, space: Space) -> Protocol:
+        return Central(self.estimator(), OnOwnVector(plan.compressor), self.step_size)

@@ -1,0 +1,102 @@
+"""The `[model]` table: something that builds an `nn.Module` once the data's shape is agreed."""
+
+import copy
+import inspect
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import nn
+
+from phalanx.core.code import load_reference
+from phalanx.core.errors import InputError
+from phalanx.core.parts import Part, Trait
+
+
+class Model(Part):
+    """A recipe for an `nn.Module`."""
+
+    section = "model"
+    package = "phalanx.models"
+
+    @abstractmethod
+    def build(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
+        """A fresh module for rows of `shape`. Two classes, or a number, take one output."""
+
+    @property
+    def is_linear(self) -> bool:
+        return False
+
+    @property
+    def default_dtype(self) -> str:
+        return "float64" if self.is_linear else "float32"
+
+    def offers(self) -> frozenset[Trait]:
+        return frozenset({Trait.IMPORTANCE_SAMPLING} if self.is_linear else ())
+
+    @classmethod
+    def make(cls, spec: Any) -> "Model":
+        return Given(module=spec) if isinstance(spec, nn.Module) else super().make(spec)
+
+    @classmethod
+    def from_code(cls, reference: str, options: dict[str, Any]) -> "Model":
+        return FromFile(reference=reference, arguments=options)
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Whether `module` is exactly one trainable linear layer, with no hooks to honour."""
+    return (
+        type(module) is nn.Linear
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and all(parameter.requires_grad for parameter in module.parameters())
+    )
+
+
+class Given(Model):
+    """A module handed over in Python. Training works on a copy."""
+
+    module: nn.Module
+
+    def build(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
+        return copy.deepcopy(self.module)
+
+    @property
+    def is_linear(self) -> bool:
+        return is_linear(self.module)
+
+    @property
+    def default_dtype(self) -> str:
+        double = any(p.dtype == torch.float64 for p in self.module.parameters())
+        return "float64" if double else super().default_dtype
+
+    def table(self) -> dict[str, Any]:
+        return {"name": f"<Python object {type(self.module).__name__}>"}
+
+
+class FromFile(Model):
+    """A function in the user's file, called with the table's other keys.
+
+    It also receives `shape` and `outputs` if it has parameters of those names.
+    """
+
+    reference: str
+    arguments: dict[str, Any]
+
+    def build(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
+        function = load_reference(self.reference)
+        try:
+            wanted = inspect.signature(function).parameters
+            facts = {k: v for k, v in {"shape": shape, "outputs": outputs}.items() if k in wanted}
+            module = function(**(facts | self.arguments))
+        except Exception as error:
+            raise InputError(f"{self.reference} failed: {type(error).__name__}: {error}") from error
+        if not isinstance(module, nn.Module):
+            raise InputError(f"{self.reference} returned {type(module).__name__}, not an nn.Module")
+        return module
+
+    @property
+    def label(self) -> str:
+        return self.reference
+
+    def table(self) -> dict[str, Any]:
+        return {"name": self.reference, **self.arguments}

@@ -1,0 +1,102 @@
+"""A module seen as one flat vector of weights, and another of buffers."""
+
+import copy
+import math
+
+import torch
+from torch import Tensor, nn
+
+from phalanx.core.errors import InputError
+from phalanx.core.random import seeded
+from phalanx.models.base import is_linear
+
+
+class FlatModel:
+    """Takes over `module`. Its trainable weights are the first `size` coordinates of a point.
+
+    Frozen weights are left out, and tied weights appear once. Buffers, such as batch-norm
+    statistics and counters, travel apart from the weights as one float64 vector.
+    """
+
+    def __init__(
+        self, module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.module = module.to(device, dtype)
+        self.dtype, self.device = dtype, device
+        self.is_linear = is_linear(module)
+        self.shape = (math.prod(shape),) if self.is_linear else shape
+        """The shape in which the module takes one row."""
+        first = next((m for m in module.modules() if list(m.parameters(recurse=False))), None)
+        looks_up = isinstance(first, nn.Embedding | nn.EmbeddingBag)
+        self.input_dtype = torch.int64 if looks_up else dtype
+
+        self.output_shape, self.is_random = self._probe()
+        self.parameters = {n: p for n, p in module.named_parameters() if p.requires_grad}
+        if not self.parameters:
+            raise InputError("the model has no trainable weights")
+        self.sizes = [parameter.numel() for parameter in self.parameters.values()]
+        self.size = sum(self.sizes)
+        self.start = torch.cat([p.detach().flatten() for p in self.parameters.values()])
+
+        saved = module.state_dict()
+        self._buffer_names = [
+            name
+            for name, buffer in module.named_buffers()
+            if name in saved and buffer.numel() and buffer.isfinite().all()
+        ]
+        self.start_buffers = self.read_buffers() if self._buffer_names else None
+
+    def _probe(self) -> tuple[tuple[int, ...], bool]:
+        """The shape of one row's output, and whether training draws random numbers."""
+        rows = torch.zeros(2, *self.shape, dtype=self.input_dtype, device=self.device)
+        try:
+            with torch.no_grad(), seeded(0, self.device) as generator:
+                outputs = self.module.eval()(rows)
+                before = generator.get_state()
+                copy.deepcopy(self.module).train()(rows)
+                is_random = not torch.equal(before, generator.get_state())
+        except Exception as error:
+            raise InputError(
+                f"the model cannot take rows of shape {self.shape}: {error}"
+            ) from error
+        if not isinstance(outputs, Tensor) or outputs.shape[:1] != (2,):
+            raise InputError("the model must return one tensor, with a row for each input row")
+        return tuple(outputs.shape[1:]), is_random
+
+    def split(self, points: Tensor) -> dict[str, Tensor]:
+        """Views of `[..., d]` points, shaped `[..., *shape]` like the named parameters."""
+        pieces = points[..., : self.size].split(self.sizes, dim=-1)
+        return {
+            name: piece.view((*points.shape[:-1], *parameter.shape))
+            for (name, parameter), piece in zip(self.parameters.items(), pieces, strict=True)
+        }
+
+    def penalised(self) -> Tensor:
+        """`[size]`: 1 for each weight and 0 for each bias."""
+        mask = torch.ones_like(self.start)
+        for name, view in self.split(mask).items():
+            if "bias" in name.rpartition(".")[2]:
+                view.zero_()
+        return mask
+
+    def bind(self, point: Tensor) -> None:
+        """Make the module's parameters views of the `[d]` point."""
+        for name, view in self.split(point).items():
+            self.parameters[name].data = view
+
+    def read_buffers(self) -> Tensor:
+        buffers = map(self.module.get_buffer, self._buffer_names)
+        return torch.cat([buffer.detach().flatten().double() for buffer in buffers])
+
+    def write_buffers(self, values: Tensor) -> None:
+        buffers = [self.module.get_buffer(name) for name in self._buffer_names]
+        for buffer, piece in zip(buffers, values.split([b.numel() for b in buffers]), strict=True):
+            whole = piece if buffer.is_floating_point() else piece.round()
+            buffer.copy_(whole.view(buffer.shape))
+
+    def export(self, point: Tensor, buffers: Tensor | None) -> nn.Module:
+        """An independent module with these weights and buffers, in evaluation mode."""
+        self.bind(point)
+        if buffers is not None:
+            self.write_buffers(buffers)
+        return copy.deepcopy(self.module).eval()

@@ -1,0 +1,106 @@
+"""Objectives that are a mean loss over rows."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phalanx.core.errors import InputError
+from phalanx.core.parts import Trait
+from phalanx.data.schema import Schema
+from phalanx.data.shares import Shares
+from phalanx.models.flat import FlatModel
+from phalanx.objectives import rowloss
+from phalanx.objectives.base import Objective
+from phalanx.objectives.linear import LinearOracle
+from phalanx.objectives.network import NetworkOracle
+from phalanx.objectives.oracle import Oracle
+from phalanx.objectives.penalty import Penalty
+
+
+class FiniteSum(Objective):
+    """The mean of a loss over each party's rows."""
+
+    @abstractmethod
+    def row_loss(self, model: FlatModel, shares: Shares) -> rowloss.RowLoss:
+        """The loss; refuses a model whose output does not fit the labels."""
+
+    def offers(self) -> frozenset[Trait]:
+        return frozenset(
+            {Trait.FULL_GRADIENTS, Trait.UNBIASED_BATCHES, Trait.PER_EXAMPLE_GRADIENTS}
+        )
+
+    def oracle(self, model: FlatModel, shares: Shares, schema: Schema) -> Oracle:
+        loss = self.row_loss(model, shares)
+        fits_kernels = loss.kernel is not None and shares.labels.ndim == 1
+        fast = model.is_linear and model.device.type == "cpu" and fits_kernels
+        kind = LinearOracle if fast else NetworkOracle
+        return kind(model, shares, loss, Penalty(model, self.l2, self.nonconvex))
+
+
+class CrossEntropy(FiniteSum):
+    """Logistic loss on one output, or softmax cross-entropy on one output per class."""
+
+    name = "cross-entropy"
+
+    def row_loss(self, model: FlatModel, shares: Shares) -> rowloss.RowLoss:
+        return rowloss.LOGISTIC if math.prod(model.output_shape) == 1 else rowloss.SOFTMAX
+
+
+class SquaredError(FiniteSum):
+    """Least squares: half the squared difference between output and label."""
+
+    name = "squared-error"
+    task = "numbers"
+
+    def row_loss(self, model: FlatModel, shares: Shares) -> rowloss.RowLoss:
+        wanted = math.prod(shares.labels.shape[1:])
+        if math.prod(model.output_shape) != wanted:
+            raise InputError(
+                f"the model's output has shape {model.output_shape}, but each label has "
+                f"{wanted} number(s)"
+            )
+        return rowloss.SQUARED
+
+
+class CustomLoss(FiniteSum):
+    """The user's `function(outputs, labels)`. It sees the labels as they were given."""
+
+    task = "raw"
+
+    function: Callable[[Tensor, Tensor], Tensor]
+    reference: str | None = None
+
+    def row_loss(self, model: FlatModel, shares: Shares) -> rowloss.RowLoss:
+        if getattr(self.function, "reduction", None) == "sum":
+            raise InputError('the loss must average over rows: use reduction="mean"')
+        # One row for each label value finds a class that the model has no output for.
+        rows = np.unique(shares.labels, axis=0, return_index=True)[1][[0, -1]]
+        outputs = torch.full((2, *model.output_shape), 0.5, dtype=model.dtype, device=model.device)
+        function = self.function
+        if model.output_shape == (1,) and shares.labels.ndim == 1:
+            function = self._on_matching_shapes
+        try:
+            function(outputs, shares.targets(rows)).mean()
+        except Exception as error:
+            raise InputError(
+                f"the loss cannot compare outputs of shape {model.output_shape} with these "
+                f"labels: {error}"
+            ) from error
+        return rowloss.from_function(function)
+
+    def _on_matching_shapes(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """`[b, 1]` against `[b]` would broadcast to `[b, b]` and silently train the wrong thing."""
+        return self.function(outputs, labels[:, None].to(outputs.dtype))
+
+    @property
+    def label(self) -> str:
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        return self.reference or f"<Python object {name}>"
+
+    def table(self) -> dict[str, Any]:
+        return {k: v for k, v in super().table().items() if k not in ("function", "reference")}

@@ -1,0 +1,71 @@
+"""The `[method]` table: a named recipe for a protocol."""
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat
+
+from phalanx.core import limits
+from phalanx.core.errors import InputError
+from phalanx.core.facts import Facts
+from phalanx.core.parts import Part
+from phalanx.kernels.jit import Array, Indices
+from phalanx.objectives.base import Space
+from phalanx.objectives.oracle import Oracle
+from phalanx.protocols.base import Protocol
+from phalanx.protocols.schedules import Constant, Schedule
+
+if TYPE_CHECKING:
+    from phalanx.protocols.plan import Plan
+
+BatchSize = Annotated[int, Field(gt=0, le=limits.BATCH_SIZE)]
+
+
+class Method(Part):
+    """A published method: its settings, and how shared parts combine to make it."""
+
+    section = "method"
+    package = "phalanx.methods"
+    robust: ClassVar[bool] = False
+    """Whether it defaults to tolerating a fifth of the parties."""
+    default_objective: ClassVar[str] = "cross-entropy"
+
+    lr: PositiveFloat | Literal["auto"] = "auto"
+    """The step size. `auto` derives a safe one from the data's smoothness."""
+    batch_size: BatchSize = 32
+    """Rows in each party's batch, drawn with replacement."""
+    schedule: Annotated[Schedule, BeforeValidator(Schedule.make)] = Constant()
+    """How the step size changes over the run: `constant`, `step`, `cosine` or `inverse-sqrt`."""
+
+    @abstractmethod
+    def protocol(self, plan: "Plan", space: Space) -> Protocol:
+        """The protocol. Both halves build it, from resolved settings and without data."""
+
+    def check(self, plan: "Plan") -> None:
+        """Refuse, with the reason, a plan that traits alone do not rule out."""
+
+    def inputs(self, plan: "Plan") -> int:
+        """How many vectors the aggregator gets in a round when nobody is absent."""
+        return plan.parties.count
+
+    def measure(self, oracle: Oracle, space: Space, parties: Indices) -> dict[str, Array]:
+        """What each party must tell at set-up for `resolve` to work."""
+        return {"smoothness": oracle.smoothness(space.start, parties)} if self.lr == "auto" else {}
+
+    def resolve(self, plan: "Plan", facts: Facts) -> Self:
+        """These settings, with those that depend on everyone's data filled in."""
+        if self.lr != "auto":
+            return self
+        if not facts.high("smoothness") > 0:
+            raise InputError('every feature is zero, so method.lr = "auto" has nothing to go by')
+        return self.replace(lr=self.automatic_lr(plan, facts))
+
+    def automatic_lr(self, plan: "Plan", facts: Facts) -> float:
+        """`1 / (2 L (1 + omega))`, for mean per-row smoothness L and compressor variance omega."""
+        return 1 / (2 * facts.high("smoothness") * (1 + plan.compressor.variance(facts.size)))
+
+    @property
+    def step_size(self) -> float:
+        """`lr`, once resolved."""
+        assert isinstance(self.lr, float)
+        return self.lr

@@ -1,0 +1,146 @@
+"""What every member of a run knows in advance."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import Field, NonNegativeInt
+
+from phalanx.aggregators.base import Aggregator, default_defence
+from phalanx.compressors.base import DENSE, Compressor, Dense
+from phalanx.core import limits
+from phalanx.core.errors import InputError
+from phalanx.core.parts import Part, Trait
+from phalanx.core.settings import Settings
+from phalanx.data.settings import DataSettings
+from phalanx.models.base import Model
+from phalanx.objectives.base import Objective
+from phalanx.protocols.method import Method
+
+
+class Parties(Settings):
+    """The head count."""
+
+    section = "parties"
+
+    count: int = Field(5, gt=0, le=limits.PARTIES)
+    """Everyone, attackers included. Default: 5, or one per file."""
+    byzantine: NonNegativeInt = 0
+    """How many bad parties to tolerate. Default: a fifth, if the method or aggregator is robust."""
+
+
+class Plan(Settings):
+    """The settings that the coordinator and the parties share. Build one with `make`."""
+
+    rounds: NonNegativeInt = 1000
+    """How many rounds to train for."""
+    dtype: Literal["float32", "float64"]
+    """Default: float64 for linear models and float32 for networks."""
+    device: str = "cpu"
+    """Where tensors live: `cpu`, `cuda` or `cuda:N`."""
+    data: DataSettings
+    parties: Parties
+    model: Model
+    objective: Objective
+    method: Method
+    aggregator: Aggregator
+    compressor: Compressor
+
+    @classmethod
+    def make(cls, spec: Any) -> Self:
+        """The plan for a table of tables, with defaults filled in; refuses what cannot work."""
+        if isinstance(spec, cls):
+            return spec
+        for key in spec:
+            if key not in cls.model_fields:
+                raise InputError(cls._unknown(key))
+        plan = cls(**cls.with_defaults({k: v for k, v in spec.items() if v is not None}))
+        return plan.checked()
+
+    @classmethod
+    def with_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Turn each table into its part, choosing each default in the light of those before."""
+        data = DataSettings.make(given.get("data", {}))
+        model = Model.make(_named(given.get("model"), "logistic"))
+        default = "byz-vr-marina" if model.is_linear else "br-sgdm"
+        method = Method.make(_named(given.get("method"), default))
+        objective = Objective.make(_named(given.get("objective"), method.default_objective))
+        compressor = Compressor.make(given.get("compressor", DENSE))
+
+        parties = Parties.make(given.get("parties", {}))
+        if "count" not in parties.model_fields_set and isinstance(data.train, tuple):
+            parties = parties.replace(count=len(data.train))
+        rule = given.get("aggregator")
+        robust = method.robust or parties.byzantine > 0
+        fallback = default_defence(model.is_linear) if robust else Aggregator.make("mean")
+        aggregator = Aggregator.make(_named(rule, fallback.table()))
+        if "byzantine" not in parties.model_fields_set and (method.robust or aggregator.robust):
+            parties = parties.replace(byzantine=a_fifth(parties.count))
+        return {
+            "dtype": model.default_dtype,
+            **given,
+            "data": data,
+            "parties": parties,
+            "model": model,
+            "objective": objective,
+            "method": method,
+            "aggregator": aggregator,
+            "compressor": DENSE if type(compressor) is Dense else compressor,
+        }
+
+    def checked(self) -> Self:
+        """This plan with its aggregator resolved, if its parts can work together."""
+        _check_device(self.device)
+        if self.parties.byzantine >= self.parties.count:
+            raise InputError(
+                f"parties.byzantine = {self.parties.byzantine} leaves no honest party among "
+                f"{self.parties.count}"
+            )
+        parts = [part for _, part in self if isinstance(part, Part)]
+        offered = frozenset().union(*(part.offers() for part in parts))
+        for part in parts:
+            for trait in sorted(part.needs() - offered, key=str):
+                raise InputError(f"{part.label} needs {trait.value}{self._way_out(trait)}")
+        self.method.check(self)
+        inputs = self.method.inputs(self)
+        return self.replace(aggregator=self.aggregator.resolve(inputs, self.parties.byzantine))
+
+    def _way_out(self, trait: Trait) -> str:
+        """The nearest setting that offers `trait`."""
+        families: list[type[Part]] = [Compressor, Objective, Model, Method]
+        for family in families:
+            names = [
+                name
+                for name, member in family.members().items()
+                if trait in member.model_construct().offers()
+            ]
+            if names:
+                current = getattr(self, family.section).label
+                return f"; set {family.section}.name to {' or '.join(names)}, not {current}"
+        return ""
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return torch.float64 if self.dtype == "float64" else torch.float32
+
+
+def a_fifth(count: int) -> int:
+    """The default number of bad parties: at least one, given three or more."""
+    return max(count // 5, int(count >= 3))
+
+
+def _named(spec: Any, default: str | dict[str, Any]) -> Any:
+    """`spec`, unless it is absent or a table without a name: then it adjusts the default."""
+    if spec is None or (isinstance(spec, Mapping) and "name" not in spec):
+        return {**(default if isinstance(default, dict) else {"name": default}), **(spec or {})}
+    return spec
+
+
+def _check_device(name: str) -> None:
+    kind, _, index = name.partition(":")
+    if name == "cpu":
+        return
+    if kind != "cuda" or not (index or "0").isdigit():
+        raise InputError(f'device = "{name}" is not valid: expected cpu, cuda or cuda:N')
+    if int(index or 0) >= torch.cuda.device_count():
+        raise InputError(f'device = "{name}", but PyTorch finds no such GPU here')

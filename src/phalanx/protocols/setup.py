@@ -1,0 +1,106 @@
+"""The coordinator half of set-up: agree on an encoding, a model and the data-driven settings."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from phalanx.aggregators.defence import Defence
+from phalanx.core import limits
+from phalanx.core.errors import InputError
+from phalanx.core.facts import Facts
+from phalanx.core.messages import Channel, Request
+from phalanx.core.random import Key, seeded
+from phalanx.core.settings import Settings
+from phalanx.data.schema import Schema, Summary, agree
+from phalanx.models.flat import FlatModel
+from phalanx.protocols.base import Protocol
+from phalanx.protocols.coordinator import Coordinator
+from phalanx.protocols.plan import Plan
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """A run that is ready for its first round."""
+
+    plan: Plan
+    """With every data-driven setting resolved."""
+    schema: Schema
+    facts: Facts
+    model: FlatModel
+    protocol: Protocol
+    coordinator: Coordinator
+
+
+def set_up(plan: Plan, channel: Channel, defence: Defence, key: Key) -> Agreement:
+    """Three surveys: `summarise` the rows, `measure` them once encoded, and `start`."""
+    statements = channel.survey(Request("summarise", 0))
+    train, test = (
+        [Summary.make(summary) for statement in statements for summary in statement.settings[name]]
+        for name in ("train", "test")
+    )
+    schema = agree(train, test, plan.data, plan.objective.task)
+    seed = key.seed("model")
+    model = build_model(plan, schema, seed)
+    schema = _fitted(schema, model)
+    space = plan.objective.space(model, schema)
+    _check_size(plan, space.start)
+
+    statements = channel.survey(Request("measure", 0, {}, {"schema": schema.table(), "seed": seed}))
+    measured = {
+        name: np.concatenate([statement.arrays[name].numpy() for statement in statements])
+        for name in statements[0].arrays
+    }
+    parties = plan.parties
+    facts = Facts(measured, parties.byzantine, parties.count, len(space.start), plan.rounds)
+    method, objective = plan.method.resolve(plan, facts), plan.objective.resolve(facts)
+    changes = {
+        "method": _changes(plan.method, method),
+        "objective": _changes(plan.objective, objective),
+    }
+    channel.survey(Request("start", 0, {}, changes))
+
+    plan = plan.replace(method=method, objective=objective)
+    space = objective.space(model, schema)
+    coordinator = Coordinator(channel, defence, space, model.start_buffers, parties.count, key)
+    return Agreement(plan, schema, facts, model, method.protocol(plan, space), coordinator)
+
+
+def build_model(plan: Plan, schema: Schema, seed: int) -> FlatModel:
+    """The same starting model for every member that is given the same seed."""
+    outputs = schema.class_count if schema.class_count > 2 else 1
+    with seeded(seed):
+        module = plan.model.build(schema.shape, outputs)
+        return FlatModel(module, schema.shape, plan.torch_dtype, torch.device(plan.device))
+
+
+def _fitted(schema: Schema, model: FlatModel) -> Schema:
+    """The schema for a model that has its own idea of the number of classes."""
+    classes, outputs = schema.class_count, math.prod(model.output_shape)
+    if schema.task != "classes" or (classes == 2 and outputs == 1):
+        return schema
+    if len(model.output_shape) == 1:
+        if outputs == classes:
+            return schema
+        if not schema.positive and set(schema.classes) <= set(range(outputs)):
+            return schema.replace(classes=tuple(range(outputs)))
+    raise InputError(
+        f"the model's output has shape {model.output_shape}, but the labels have {classes} "
+        "classes; it needs one output for each, or a single output for two"
+    )
+
+
+def _check_size(plan: Plan, start: torch.Tensor) -> None:
+    stacked = plan.method.inputs(plan) * start.nbytes
+    if stacked > limits.ROUND_BYTES:
+        raise InputError(
+            f"one round's vectors would take {stacked / 2**30:,.0f} GiB, above the limit of "
+            f"{limits.ROUND_BYTES // 2**30} GiB; use fewer parties per round or a smaller model"
+        )
+
+
+def _changes(before: Settings, after: Settings) -> dict[str, Any]:
+    old = before.table()
+    return {key: value for key, value in after.table().items() if old.get(key) != value}

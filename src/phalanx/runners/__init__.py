@@ -1,0 +1,1 @@
+"""Runners carry a protocol's messages, and own time and failure."""
