@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phalanx.kernels.bridge import to_array, to_tensor
+from phalanx.kernels.bridge import empty, to_array, to_tensor
 from phalanx.kernels.jit import Array, Indices, kernel
 from phalanx.kernels.sampling import permutation
 
@@ -120,9 +120,10 @@ def mix(first: Tensor, a: float, second: Tensor, b: float) -> Tensor:
             out = np.empty(array.shape, array.dtype)
             _mix(array, a, to_array(second), b, out)
             return to_tensor(out)
+    result = empty(first, *first.shape)
     if a + b == 1:
-        return first.lerp(second, b)
-    return torch.add(first if a == 1 else first * a, second, alpha=b)
+        return torch.lerp(first, second, b, out=result)
+    return torch.add(first if a == 1 else first * a, second, alpha=b, out=result)
 
 
 @kernel

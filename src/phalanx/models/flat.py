@@ -2,9 +2,12 @@
 
 import copy
 import math
+import warnings
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from phalanx.core.errors import InputError
 from phalanx.core.random import seeded
@@ -62,6 +65,28 @@ class FlatModel:
         if not isinstance(outputs, Tensor) or outputs.shape[:1] != (2,):
             raise InputError("the model must return one tensor, with a row for each input row")
         return tuple(outputs.shape[1:]), is_random
+
+    def mapped(self, weights: dict[str, Tensor], inputs: Tensor) -> Tensor:
+        """The outputs for `[k, b, ...]` inputs, each party under its own `[k, ...]` weights."""
+        outputs: Tensor = torch.vmap(partial(functional_call, self.module))(weights, inputs)
+        return outputs
+
+    @cached_property
+    def is_mappable(self) -> bool:
+        """Whether `mapped` works, and beats a loop: convolutions and recurrences do not."""
+        slow = nn.modules.conv._ConvNd | nn.RNNBase
+        if self.is_random or self.start_buffers is not None:
+            return False
+        if any(isinstance(layer, slow) for layer in self.module.modules()):
+            return False
+        rows = torch.zeros(2, 2, *self.shape, dtype=self.input_dtype, device=self.device)
+        self.module.train()
+        try:
+            with warnings.catch_warnings(action="error"):
+                self.mapped(self.split(self.start.expand(2, -1)), rows)
+        except Exception:  # such as control flow that depends on the data
+            return False
+        return True
 
     def split(self, points: Tensor) -> dict[str, Tensor]:
         """Views of `[..., d]` points, shaped `[..., *shape]` like the named parameters."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from phalanx.data.shares import Shares
 from phalanx.kernels import sampling
+from phalanx.kernels.bridge import empty
 from phalanx.kernels.jit import Array, Indices
 from phalanx.models.backprop import Pass, engine_for
 from phalanx.models.flat import FlatModel
@@ -41,7 +42,7 @@ class NetworkOracle(Oracle):
         return Batch(parties, rows, seed, factors)
 
     def gradients(self, points: Tensor, batch: Batch) -> Tensor:
-        result = points.new_empty(len(batch.parties), points.shape[-1])
+        result = empty(points, len(batch.parties), points.shape[-1])
         self._run(batch, lambda work: self.engine.gradients(points, work, result))
         return self.penalty.add_gradient(points, result)
 
@@ -66,6 +67,7 @@ class NetworkOracle(Oracle):
             lambda part: self.inputs(batch.rows[part]),
             lambda outputs, part: self.slopes(outputs, batch, part),
             sampling.party_streams(batch.seed, batch.parties),
+            rows=batch.rows.shape[1],
         )
         if self.buffers is None:
             action(work)
