@@ -66,6 +66,16 @@ class FlatModel:
             raise InputError("the model must return one tensor, with a row for each input row")
         return tuple(outputs.shape[1:]), is_random
 
+    def check_batch_size(self, size: int) -> None:
+        """Refuse single-row batches for a model that cannot train on them, as with batch norm."""
+        if size == 1 and not self.is_linear:
+            row = torch.zeros(1, *self.shape, dtype=self.input_dtype, device=self.device)
+            try:
+                with torch.no_grad(), seeded(0, self.device):
+                    copy.deepcopy(self.module).train()(row)
+            except Exception as error:
+                raise InputError(f"the model needs method.batch_size above 1: {error}") from error
+
     def mapped(self, weights: dict[str, Tensor], inputs: Tensor) -> Tensor:
         """The outputs for `[k, b, ...]` inputs, each party under its own `[k, ...]` weights."""
         outputs: Tensor = torch.vmap(partial(functional_call, self.module))(weights, inputs)

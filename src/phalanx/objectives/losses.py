@@ -1,6 +1,7 @@
 """Objectives that are a mean loss over rows."""
 
 import math
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -78,24 +79,38 @@ class CustomLoss(FiniteSum):
     def row_loss(self, model: FlatModel, shares: Shares) -> rowloss.RowLoss:
         if getattr(self.function, "reduction", None) == "sum":
             raise InputError('the loss must average over rows: use reduction="mean"')
-        # One row for each label value finds a class that the model has no output for.
-        rows = np.unique(shares.labels, axis=0, return_index=True)[1][[0, -1]]
-        outputs = torch.full((2, *model.output_shape), 0.5, dtype=model.dtype, device=model.device)
-        function = self.function
-        if model.output_shape == (1,) and shares.labels.ndim == 1:
-            function = self._on_matching_shapes
-        try:
-            function(outputs, shares.targets(rows)).mean()
-        except Exception as error:
+        # The smallest and largest labels expose a class that the model has no output for.
+        ends = shares.labels.reshape(len(shares.labels), -1)[:, 0]
+        labels = shares.targets(np.array([ends.argmin(), ends.argmax()]))
+        outputs = torch.linspace(0.2, 0.7, 2 * math.prod(model.output_shape)).to(model.start)
+        outputs = outputs.view(2, *model.output_shape)
+        candidates = [self.function]
+        if model.output_shape == (1,) and labels.ndim == 1:
+            candidates += [self._on_float_labels, self._on_label_column]
+        usable, problem = [], None
+        for function in candidates:
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    values = [function(outputs, y).mean() for y in (labels, labels.flip(0))]
+            except Exception as error:
+                problem = problem or error
+                continue
+            # `[b, 1]` outputs broadcast against `[b]` labels, and then the labels' order is lost.
+            if not torch.isclose(values[0], values[1]):
+                return rowloss.from_function(function)
+            usable.append(function)
+        if not usable:
             raise InputError(
                 f"the loss cannot compare outputs of shape {model.output_shape} with these "
-                f"labels: {error}"
-            ) from error
-        return rowloss.from_function(function)
+                f"labels: {problem}"
+            )
+        return rowloss.from_function(usable[0])
 
-    def _on_matching_shapes(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """`[b, 1]` against `[b]` would broadcast to `[b, b]` and silently train the wrong thing."""
-        return self.function(outputs, labels[:, None].to(outputs.dtype))
+    def _on_float_labels(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return self.function(outputs, labels.to(outputs.dtype))
+
+    def _on_label_column(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return self._on_float_labels(outputs, labels[:, None])
 
     @property
     def label(self) -> str:

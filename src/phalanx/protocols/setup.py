@@ -47,6 +47,7 @@ def set_up(plan: Plan, channel: Channel, defence: Defence, key: Key) -> Agreemen
     schema = _fitted(schema, model)
     space = plan.objective.space(model, schema)
     _check_size(plan, space.start)
+    model.check_batch_size(plan.method.batch_size)
 
     statements = channel.survey(Request("measure", 0, {}, {"schema": schema.table(), "seed": seed}))
     measured = {
