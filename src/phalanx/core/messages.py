@@ -69,7 +69,7 @@ class Request:
         """`[k, size]`: the vectors that the stacked replies of `parties` stand for."""
         assert self.codec is not None
         vectors = self.codec.decompress(message, self.size)
-        base = self.base_of(parties)
+        base = None if self.base is None else self.base_of(parties)
         return vectors if base is None else mix(vectors, 1.0, base, 1.0)
 
 

@@ -30,6 +30,15 @@ def inline(function: _Function) -> _Function:
     return cast(_Function, numba.njit(forceinline=True, **_OPTIONS)(function))
 
 
+def leaf(function: _Function) -> _Function:
+    """Like `inline`, for a function that neither allocates nor returns an array.
+
+    It then counts no references to its arguments, which in an inner loop would cost more than
+    its work.
+    """
+    return cast(_Function, numba.njit(forceinline=True, _nrt=False, **_OPTIONS)(function))
+
+
 def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         data = context.make_array(signature.args[0])(context, builder, arguments[0]).data

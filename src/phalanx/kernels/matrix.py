@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from phalanx.kernels.jit import Array, Indices, inline, kernel, prefetch
+from phalanx.kernels.jit import Array, Indices, kernel, leaf, prefetch
 
 DENSE, SPARSE, PATTERN = range(3)
 
@@ -41,14 +41,14 @@ def as_rows(matrix: Any) -> Rows:
     return SPARSE, width, offsets, indices, values
 
 
-@inline
+@leaf
 def _extent(offsets: Array, row: int) -> tuple[Any, Any, Any]:
     stored = len(offsets) - 1
     position = np.uint64(row if row < stored else row - stored)
     return position, np.uint64(offsets[position]), np.uint64(offsets[position + _ONE])
 
 
-@inline
+@leaf
 def dot(matrix: Rows, row: int, vectors: Array, which: int, first: int) -> Any:
     """The row's product with `vectors[which, first : first + width]`."""
     layout, _, offsets, indices, values = matrix
@@ -77,7 +77,7 @@ def dot(matrix: Rows, row: int, vectors: Array, which: int, first: int) -> Any:
     return total + other
 
 
-@inline
+@leaf
 def add_row(matrix: Rows, row: int, factor: Any, vectors: Array, which: int, first: int) -> None:
     """Add `factor` times the row to `vectors[which, first : first + width]`."""
     layout, _, offsets, indices, values = matrix
@@ -95,7 +95,7 @@ def add_row(matrix: Rows, row: int, factor: Any, vectors: Array, which: int, fir
             vectors[i, base + indices[t]] += factor * values[t]
 
 
-@inline
+@leaf
 def prefetch_rows(matrix: Rows, rows: Indices) -> None:
     """Start loading scattered rows, so that their cache misses overlap."""
     layout, _, offsets, indices, values = matrix
