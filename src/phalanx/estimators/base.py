@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from phalanx.core.memory import Memory
+from phalanx.core.peers import Peers
 from phalanx.core.random import Key
 from phalanx.kernels.jit import Indices
 from phalanx.objectives.oracle import Batch, Oracle
@@ -24,6 +25,8 @@ class Step:
     """The step's number within the round."""
     refresh: bool = False
     """Whether the coordinator's coin calls for a full gradient."""
+    peers: Peers | None = None
+    """The way to the neighbours, in a serverless run."""
 
     def seed(self, purpose: str) -> int:
         return self.key.seed(purpose, self.round, self.index)

@@ -13,6 +13,7 @@ from phalanx.methods import Method
 from phalanx.models import Model
 from phalanx.objectives import Objective
 from phalanx.protocols.schedules import Schedule
+from phalanx.protocols.topology import Topology
 
 FAMILIES: dict[str, type[Part]] = {
     "methods": Method,
@@ -22,6 +23,7 @@ FAMILIES: dict[str, type[Part]] = {
     "objectives": Objective,
     "models": Model,
     "schedules": Schedule,
+    "topologies": Topology,
 }
 
 

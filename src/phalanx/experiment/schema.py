@@ -43,19 +43,11 @@ class Experiment(Plan):
 
     @property
     def tolerated(self) -> int:
-        return self.parties.byzantine if self.aggregator.robust else 0
+        return self.method.tolerated(self)
 
     def guarantee(self) -> str:
         """In plain words: what the run tolerates, and whether the attack stays within that."""
-        rule, count = self.aggregator, self.parties.count
-        defence = rule.label + (
-            f" over buckets of {size}" if (size := rule.bucket_size) != 1 else ""
-        )
-        absent = count - rule.least_inputs(self.parties.byzantine)
-        text = (
-            f"{self.method.label} with {defence} tolerates {self.tolerated} Byzantine of "
-            f"{count} parties; {absent} may be absent."
-        )
+        text = self.method.guarantee(self)
         if self.attack is None:
             return text
         outside = ", which is outside the guarantee" if self.attackers > self.tolerated else ""

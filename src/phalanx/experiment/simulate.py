@@ -18,6 +18,7 @@ from phalanx.experiment.result import Result
 from phalanx.experiment.schema import Experiment
 from phalanx.experiment.training import Options, Row, Training
 from phalanx.runners.adversary import Adversary
+from phalanx.runners.neighbours import Neighbourhood
 from phalanx.runners.simulation import Simulation
 
 
@@ -76,5 +77,6 @@ def prepare(experiment: Experiment, data: Loaded, options: Options) -> Training:
     if options.folder is not None:
         checksums = [source.fingerprint() for source in (*holdings.train, *holdings.test)]
         options = replace(options, fingerprint=f"{zlib.crc32(str(checksums).encode()):08x}")
-    runner = Simulation(experiment, holdings, key, adversary)
+    kind = Simulation if experiment.topology is None else Neighbourhood
+    runner = kind(experiment, holdings, key, adversary)
     return Training(experiment, runner, defence, key, options)

@@ -119,6 +119,7 @@ class Training:
     def _evaluate(self) -> bool:
         """Add a row of metrics; says whether the callback asks to stop."""
         coordinator, history = self.coordinator, self.history
+        self.agreement.protocol.collect(coordinator)
         metrics, self._details = evaluate(coordinator)
         row = {
             "round": coordinator.round,

@@ -26,6 +26,9 @@ class Protocol(ABC):
         It may read only the fields of the request that travel.
         """
 
+    def collect(self, coordinator: Coordinator) -> None:  # noqa: B027
+        """Before an evaluation: bring `state["point"]` up to date, if rounds do not."""
+
     def metrics(self, coordinator: Coordinator) -> dict[str, float]:
         """Further columns for `metrics.csv`."""
         return {}

@@ -48,6 +48,22 @@ class Method(Part):
         """How many vectors the aggregator gets in a round when nobody is absent."""
         return plan.parties.count
 
+    def tolerated(self, plan: "Plan") -> int:
+        """How many attackers the run withstands."""
+        return plan.parties.byzantine if plan.aggregator.robust else 0
+
+    def guarantee(self, plan: "Plan") -> str:
+        """In a plain sentence: what the run tolerates."""
+        rule, count = plan.aggregator, plan.parties.count
+        defence = rule.label + (
+            f" over buckets of {size}" if (size := rule.bucket_size) != 1 else ""
+        )
+        absent = count - rule.least_inputs(plan.parties.byzantine)
+        return (
+            f"{self.label} with {defence} tolerates {self.tolerated(plan)} Byzantine of "
+            f"{count} parties; {absent} may be absent."
+        )
+
     def measure(self, oracle: Oracle, space: Space, parties: Indices) -> dict[str, Array]:
         """What each party must tell at set-up for `resolve` to work."""
         return {"smoothness": oracle.smoothness(space.start, parties)} if self.lr == "auto" else {}

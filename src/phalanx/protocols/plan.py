@@ -16,6 +16,7 @@ from phalanx.data.settings import DataSettings
 from phalanx.models.base import Model
 from phalanx.objectives.base import Objective
 from phalanx.protocols.method import Method
+from phalanx.protocols.topology import Topology
 
 
 class Parties(Settings):
@@ -45,6 +46,7 @@ class Plan(Settings):
     method: Method
     aggregator: Aggregator
     compressor: Compressor
+    topology: Topology | None = None
 
     @classmethod
     def make(cls, spec: Any) -> Self:
@@ -76,6 +78,10 @@ class Plan(Settings):
         aggregator = Aggregator.make(_named(rule, fallback.table()))
         if "byzantine" not in parties.model_fields_set and (method.robust or aggregator.robust):
             parties = parties.replace(byzantine=a_fifth(parties.count))
+        topology = None
+        if "topology" in given or Trait.NEIGHBOURS in method.offers():
+            usual = "complete" if aggregator.robust and parties.byzantine else "ring"
+            topology = Topology.make(_named(given.get("topology"), usual))
         return {
             "dtype": model.default_dtype,
             **given,
@@ -86,6 +92,7 @@ class Plan(Settings):
             "method": method,
             "aggregator": aggregator,
             "compressor": DENSE if type(compressor) is Dense else compressor,
+            "topology": topology,
         }
 
     def checked(self) -> Self:

@@ -7,6 +7,7 @@ import torch
 
 from phalanx.core.memory import Memory, nest, unnest
 from phalanx.core.messages import Arrays, Request, Statement
+from phalanx.core.peers import Peers
 from phalanx.core.random import Key
 from phalanx.data.holdings import Holdings
 from phalanx.data.schema import Schema
@@ -35,13 +36,15 @@ class Site:
     ) -> None:
         self.plan, self.holdings, self.hosted, self.key = plan, holdings, hosted, key
         self.memory = Memory(hosted)
+        self.peers: Peers | None = None
+        """Set by a runner that can carry a serverless method."""
         self._poison = poison
         self._score_bins = score_bins
 
     def answer(self, request: Request, parties: Indices) -> Arrays:
         """The stacked replies of `parties` in a round. Their state awaits `memory.commit`."""
         self.memory.open(parties)
-        step = Step(self.oracle, self.memory, self.key, parties, request.round)
+        step = Step(self.oracle, self.memory, self.key, parties, request.round, peers=self.peers)
         buffers = request.arrays.get("buffers")
         if buffers is None:
             return self.protocol.answer(step, request)

@@ -8,6 +8,7 @@ import tomli_w
 
 from phalanx.report.page import Section, Table, panel, render
 from phalanx.report.record import Record
+from phalanx.report.topology import topology_section
 
 _CURVES = {
     "loss": "loss",
@@ -87,6 +88,7 @@ def _settings(record: Record) -> Section:
 _SECTIONS: list[Callable[[Record], Section | None]] = [
     _results,
     _convergence,
+    topology_section,
     _suspicion,
     _settings,
 ]
