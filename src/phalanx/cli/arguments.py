@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from phalanx.core.code import references_in
+from phalanx.core.errors import InputError
 from phalanx.experiment.file import Table, read_experiment
 
 ExperimentArguments = Annotated[
@@ -25,10 +27,18 @@ Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in the 
 
 
 def read_arguments(arguments: list[str] | None, fallback: Path | None = None) -> Table:
-    """The tables that a file and overrides give. Without a file, `fallback` is read."""
+    """The tables that a file and overrides give. Without a file, `fallback` is read.
+
+    The user did not name `fallback`, so it may not name code.
+    """
     first, *rest = arguments or [""]
     if first and ("=" not in first or Path(first).is_file()):
         return read_experiment(Path(first), rest)
+    if fallback is not None and (code := references_in(read_experiment(fallback))):
+        raise InputError(
+            f"this run imports {min(code)}; to allow that, name its experiment file: "
+            f"phalanx run {fallback} --resume --out {fallback.parent}"
+        )
     return read_experiment(fallback, arguments or [])
 
 

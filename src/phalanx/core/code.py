@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,15 @@ from phalanx.core.errors import InputError, suggestion
 def is_reference(text: str) -> bool:
     """Whether `text` has the form `FILE.py:NAME`."""
     return re.fullmatch(r".+\.py:\w+", text, re.DOTALL) is not None
+
+
+def references_in(value: Any) -> set[str]:
+    """Every `FILE.py:NAME` in nested tables and lists."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return {reference for item in value for reference in references_in(item)}
+    return {value} if isinstance(value, str) and is_reference(value) else set()
 
 
 def load_reference(reference: str) -> Any:
