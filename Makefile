@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EXTRAS := dev
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,9 @@ lint: .venv/.installed-extras
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.installed-extras
+	$(BIN)/python -m tests.reference > docs/reference.md
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,7 +77,8 @@ class Training:
                 error.result = self._finish("diverged", str(error))
                 raise error from None
             except RunError as error:
-                error.result = self._finish("failed", str(error))
+                with suppress(RunError):  # a full disk fails here too, and the first cause matters
+                    error.result = self._finish("failed", str(error))
                 raise
             result = self._finish(status)
         if status == "interrupted":
