@@ -1,6 +1,6 @@
 """Wire formats for vectors. Their sizes are the bytes that a network carries."""
 
 from phalanx.compressors.base import Compressor, Dense
-from phalanx.compressors.randk import RandK
+from phalanx.compressors.sparse import RandK, TopK
 
-__all__ = ["Compressor", "Dense", "RandK"]
+__all__ = ["Compressor", "Dense", "RandK", "TopK"]

@@ -1,4 +1,4 @@
-"""Moving values between full vectors and random subsets of their coordinates."""
+"""Moving values between full vectors and subsets of their coordinates."""
 
 import numpy as np
 import torch
@@ -6,6 +6,7 @@ from torch import Tensor
 
 from phalanx.kernels.bridge import to_array, to_tensor
 from phalanx.kernels.jit import Array, Indices, kernel
+from phalanx.kernels.packing import beside, byte_count, on_host, pack, unpack
 from phalanx.kernels.sampling import subsets
 
 
@@ -46,3 +47,59 @@ def _scatter_random(values: Array, streams: Indices, size: int) -> Array:
         for j in range(kept):
             vectors[i, positions[i, j]] = values[i, j] * scale
     return vectors
+
+
+def gather_largest(vectors: Tensor, kept: int, width: int) -> tuple[Tensor, Tensor]:
+    """Each row's `kept` values of largest magnitude, and their packed positions, in order.
+
+    Ties go to the lowest position. NaN counts as largest, so that it is not lost on the way.
+    """
+    array = on_host(vectors)
+    # Without their signs, floats are ordered like their bits, and NaN comes last.
+    magnitudes = np.abs(array).view(f"i{array.itemsize}")
+    magnitudes.partition(-kept)
+    values = np.empty((len(array), kept), array.dtype)
+    positions = np.empty((len(array), byte_count(kept, width)), np.uint8)
+    _gather_largest(array, array.view(magnitudes.dtype), magnitudes, width, values, positions)
+    return beside(values, vectors), to_tensor(positions)
+
+
+@kernel
+def _gather_largest(
+    vectors: Array, bits: Array, partitioned: Array, width: int, values: Array, packed: Array
+) -> None:
+    size, kept, unsigned = vectors.shape[1], values.shape[1], np.iinfo(bits.dtype).max
+    positions = np.empty(kept + 1, np.uint32)
+    for i in range(len(vectors)):
+        least, ties, found = partitioned[i, size - kept], 0, 0
+        for t in range(size - kept, size):
+            ties += partitioned[i, t] == least
+        for t in range(size):
+            magnitude = bits[i, t] & unsigned
+            positions[found] = t
+            found += magnitude > least
+            if magnitude == least and ties:
+                found, ties = found + 1, ties - 1
+        for j in range(kept):
+            values[i, j] = vectors[i, positions[j]]
+        pack(positions[:kept], width, packed[i])
+
+
+def scatter_packed(values: Tensor, positions: Tensor, width: int, size: int) -> Tensor:
+    """`[k, size]`: the values at their positions; NaN if those do not rise or do not fit."""
+    array = on_host(values)
+    out = np.zeros((len(array), size), array.dtype)
+    _scatter_packed(array, on_host(positions), width, out)
+    return beside(out, values)
+
+
+@kernel
+def _scatter_packed(values: Array, packed: Array, width: int, out: Array) -> None:
+    positions = np.empty(values.shape[1], np.uint32)
+    for i in range(len(values)):
+        unpack(packed[i], width, positions)
+        for j in range(len(positions)):
+            if positions[j] >= out.shape[1] or (j and positions[j] <= positions[j - 1]):
+                out[i] = np.nan
+                break
+            out[i, positions[j]] = values[i, j]
