@@ -1,13 +1,25 @@
 """The `[aggregator]` table."""
 
 from abc import abstractmethod
-from typing import ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import PositiveInt
+from pydantic import BeforeValidator, PositiveInt
 from torch import Tensor
 
+from phalanx.aggregators.cloud import Cloud, cloud_of
+from phalanx.aggregators.pre import Bucketing, PreAggregator
 from phalanx.core.errors import InputError
 from phalanx.core.parts import Part
+from phalanx.kernels.jit import Indices
+
+
+def _chain(spec: Any) -> tuple[PreAggregator, ...]:
+    steps = tuple(map(PreAggregator.make, spec if isinstance(spec, list | tuple) else [spec]))
+    if sum(isinstance(step, Bucketing) for step in steps) > 1:
+        raise InputError(
+            "aggregator.pre names bucketing twice; raise aggregator.bucket_size instead"
+        )
+    return steps
 
 
 class Aggregator(Part):
@@ -18,8 +30,11 @@ class Aggregator(Part):
     robust: ClassVar[bool] = True
 
     bucket_size: PositiveInt | None = None
-    """Average random groups of this many vectors first; 1 turns bucketing off. In training the
-    default is 2 where that leaves the rule enough inputs."""
+    """Average random groups of this many vectors; 1 turns bucketing off. The default is 2 where
+    `pre` names `bucketing`, and in training where `pre` is empty and enough inputs remain."""
+    pre: Annotated[tuple[PreAggregator, ...], BeforeValidator(_chain)] = ()
+    """Steps before the rule, in order: `arc`, `nnm`, `bucketing` or a table such as
+    `{name = "clipping", radius = 2}`. Bucketing comes first unless it is placed here."""
 
     @abstractmethod
     def aggregate(self, vectors: Tensor, byzantine: int) -> Tensor:
@@ -28,6 +43,9 @@ class Aggregator(Part):
     def least_inputs(self, byzantine: int) -> int:
         """The fewest vectors with which the rule tolerates `byzantine` bad ones."""
         return 2 * byzantine + 1
+
+    def check(self, inputs: int, byzantine: int) -> None:
+        """Refuse, with the reason, a number of inputs that is enough but cannot be served."""
 
     def largest_bucket(self, count: int, byzantine: int) -> int:
         """The largest bucket that leaves enough of `count` inputs; 0 if there are too few."""
@@ -44,15 +62,54 @@ class Aggregator(Part):
                 f"{self.label} needs at least {least} parties to tolerate {byzantine} Byzantine, "
                 f"but there are {count}; {advice}"
             )
-        if self.bucket_size is None:
-            return self.replace(bucket_size=min(2, largest) if self.robust and byzantine else 1)
-        if self.bucket_size > largest and least > 1:
+        placed = any(isinstance(step, Bucketing) for step in self.pre)
+        size = self.bucket_size or (2 if placed else self.default_bucket(largest, byzantine))
+        if placed and size == 1:
+            raise InputError("aggregator.pre names bucketing, but aggregator.bucket_size is 1")
+        if size > largest and least > 1:
+            advice = "drop bucketing" if placed and largest == 1 else ""
             raise InputError(
                 f"{self.label} needs at least {least} inputs to tolerate {byzantine} Byzantine, "
-                f"but {count} parties in buckets of {self.bucket_size} give "
-                f"{-(-count // self.bucket_size)}; set aggregator.bucket_size to {largest}"
+                f"but {count} parties in buckets of {size} give {-(-count // size)}; "
+                + (advice or f"set aggregator.bucket_size to {largest}")
             )
-        return self
+        resolved = self if size == self.bucket_size else self.replace(bucket_size=size)
+        resolved.check(-(-count // size), byzantine)
+        return resolved
+
+    def default_bucket(self, largest: int, byzantine: int) -> int:
+        """The bucket size in training when none is asked for."""
+        return min(2, largest) if self.robust and byzantine and not self.pre else 1
+
+    def steps(self) -> tuple[PreAggregator, ...]:
+        """`pre`, with bucketing in its place."""
+        placed = any(isinstance(step, Bucketing) for step in self.pre)
+        return self.pre if placed or (self.bucket_size or 1) == 1 else (Bucketing(), *self.pre)
+
+
+class Context(NamedTuple):
+    """What a rule may know besides its inputs."""
+
+    previous: Tensor | None = None
+    """Its last result, if it `remembers`."""
+    parties: Indices | None = None
+    """Whose vectors the inputs are; `None` if nobody is missing."""
+
+
+NO_CONTEXT = Context()
+
+
+class CloudRule(Aggregator):
+    """A rule written on a `Cloud`, so that it shares passes and distances with the steps before."""
+
+    remembers: ClassVar[bool] = False
+
+    @abstractmethod
+    def combine(self, cloud: Cloud, byzantine: int, context: Context) -> Tensor:
+        """`aggregate`, for inputs that may not have been formed yet."""
+
+    def aggregate(self, vectors: Tensor, byzantine: int) -> Tensor:
+        return self.combine(cloud_of(vectors), byzantine, NO_CONTEXT)
 
 
 def default_defence(linear: bool) -> Aggregator:

@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from phalanx.aggregators.base import Aggregator
-from phalanx.kernels import order, rows
+from phalanx.aggregators.base import Aggregator, CloudRule, Context
+from phalanx.aggregators.cloud import Cloud
+from phalanx.kernels import rows
 
 
 class Mean(Aggregator):
@@ -19,7 +20,7 @@ class Mean(Aggregator):
         return 1
 
 
-class Median(Aggregator):
+class Median(CloudRule):
     """The median of each coordinate (Yin et al., 2018).
 
     >>> import torch
@@ -29,5 +30,23 @@ class Median(Aggregator):
 
     name = "median"
 
-    def aggregate(self, vectors: Tensor, byzantine: int) -> Tensor:
-        return order.median(vectors)
+    def combine(self, cloud: Cloud, byzantine: int, context: Context) -> Tensor:
+        return cloud.median()
+
+
+class TrimmedMean(CloudRule):
+    """Each coordinate's mean without its `f` smallest and `f` largest values (Yin et al., 2018)."""
+
+    name = "trimmed-mean"
+
+    def combine(self, cloud: Cloud, byzantine: int, context: Context) -> Tensor:
+        return cloud.middle_mean(byzantine)
+
+
+class MeaMed(CloudRule):
+    """Each coordinate's mean over the `n - f` values nearest its median (Xie et al., 2018)."""
+
+    name = "meamed"
+
+    def combine(self, cloud: Cloud, byzantine: int, context: Context) -> Tensor:
+        return cloud.mean_around_median(byzantine)

@@ -1,17 +1,23 @@
 """The geometric median."""
 
+import numpy as np
+import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from phalanx.aggregators.base import Aggregator
-from phalanx.kernels import gram, order
+from phalanx.aggregators.base import CloudRule, Context
+from phalanx.aggregators.cloud import Cloud
+from phalanx.kernels import gram
+
+_MOST_FOR_GRAM = 256
+"""With more inputs, a few passes over them cost less than their Gram matrix."""
 
 
-class GeometricMedian(Aggregator):
+class GeometricMedian(CloudRule):
     """The point with the least total distance to the inputs (Pillutla et al., 2022).
 
-    Weiszfeld's iteration starts at the coordinate-wise median, with smoothing that shrinks with
-    the inputs' spread. Fixed smoothing would turn the rule into the mean as training converges.
+    Weiszfeld's iteration starts amid the majority, with smoothing that shrinks with the inputs'
+    spread. Fixed smoothing would turn the rule into the mean as training converges.
     """
 
     name = "geometric-median"
@@ -21,9 +27,21 @@ class GeometricMedian(Aggregator):
     tolerance: PositiveFloat = 1e-8
     """Stop at a step this small, relative to the inputs' spread."""
 
-    def aggregate(self, vectors: Tensor, byzantine: int) -> Tensor:
-        centre = order.median(vectors)
-        weights = gram.weiszfeld(
-            gram.centred_gram(vectors, centre), self.iterations, self.tolerance
-        )
-        return gram.blend(vectors, centre, weights)
+    def combine(self, cloud: Cloud, byzantine: int, context: Context) -> Tensor:
+        if cloud.count > _MOST_FOR_GRAM:
+            return self._by_passes(cloud)
+        return cloud.blend(gram.weiszfeld(cloud.gram(), self.iterations, self.tolerance))
+
+    def _by_passes(self, cloud: Cloud) -> Tensor:
+        point = cloud.median()
+        distances = np.sqrt(cloud.squared_distances(point))
+        spread = np.sort(distances)[cloud.count // 2]
+        # Steps below the point's own resolution are rounding noise.
+        least = max(self.tolerance * spread, torch.finfo(point.dtype).eps * float(point.norm()))
+        for _ in range(self.iterations if spread else 0):
+            weights = spread / np.maximum(distances, 1e-8 * spread)
+            last, point = point, cloud.blend(weights / weights.sum(), point)
+            if float(point.dist(last)) <= least:
+                break
+            distances = np.sqrt(cloud.squared_distances(point))
+        return point

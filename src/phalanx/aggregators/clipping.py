@@ -1,0 +1,45 @@
+"""Centered clipping."""
+
+from typing import Literal
+
+import numpy as np
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from phalanx.aggregators.base import CloudRule, Context
+from phalanx.aggregators.cloud import Cloud
+from phalanx.aggregators.pre import clipping_factors
+
+
+class CenteredClipping(CloudRule):
+    """Steps from the last aggregate by the mean clipped difference (Karimireddy et al., 2021).
+
+    Each step is `z += mean(clip(v - z, radius))`.
+    """
+
+    name = "centered-clipping"
+    remembers = True
+
+    radius: PositiveFloat | None = None
+    """Default: at each step, the distance to the farthest input once `f` are set aside. A fixed
+    radius must be tuned, and protects less and less as the honest vectors converge."""
+    iterations: PositiveInt = 3
+    """The most steps to take."""
+    tolerance: NonNegativeFloat = 0.0
+    """Stop at a step this small, relative to the radius."""
+    start: Literal["median", "zero"] = "median"
+    """Where to begin when there is no last aggregate: the coordinate-wise `median`, or `zero`."""
+
+    def combine(self, cloud: Cloud, byzantine: int, context: Context) -> Tensor:
+        point = context.previous
+        if point is None:
+            point = cloud.median() if self.start == "median" else cloud.origin()
+        for _ in range(self.iterations):
+            gaps = cloud.squared_distances(point)
+            reach = self.radius * self.radius if self.radius else np.sort(gaps)[-1 - byzantine]
+            if (self.radius or not byzantine) and gaps.max() <= reach:  # A fixed point.
+                return cloud.blend(np.full(cloud.count, 1 / cloud.count))
+            last, point = point, cloud.blend(clipping_factors(gaps, reach) / cloud.count, point)
+            if self.tolerance and float(point.dist(last)) <= self.tolerance * reach**0.5:
+                break
+        return point
