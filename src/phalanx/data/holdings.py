@@ -1,16 +1,22 @@
 """Which rows each party holds, before encoding."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from phalanx.core.errors import InputError
 from phalanx.core.random import Key
-from phalanx.data.settings import DataSettings
-from phalanx.data.source import Source, distinct_classes
-from phalanx.data.split import deal_by_label, deal_evenly, hold_out
-from phalanx.kernels.jit import Indices
+from phalanx.data.names import in_order, positions
+from phalanx.data.schema import Schema
+from phalanx.data.settings import DataSettings, Task
+from phalanx.data.source import Numbers, Source
+from phalanx.data.split import deal_by_label, deal_evenly, hold_out, hold_out_groups
+from phalanx.data.summary import Summary, common_names, distinct_classes
+from phalanx.kernels.jit import Array, Indices
+
+_LEAST_ROWS, _MOST_SUMMARIES = 100, 100
+"""Shares of a dealt file are summarised with their neighbours if they are fewer rows, or more."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,54 @@ class Holdings:
     test: Sequence[Source]
     starts: Indices
     counts: Indices
+    dealt: bool = False
+    """Whether the rows are one file, which a simulation has shared out."""
+
+    def summaries(self, declared: DataSettings, task: Task) -> dict[str, list[Summary]]:
+        """What the parties tell of their `train` and `test` rows: nothing, if all is declared."""
+        if declared.declared:
+            return {"train": [], "test": []}
+        layout = declared.replace(scale="none")
+        test = [source.summary(layout, "raw").outline() for source in self.test]
+        if not self.dealt:
+            return {
+                "train": [source.summary(declared, task) for source in self.train],
+                "test": test,
+            }
+        # The dealer knows the classes, however few parties it dealt each of them to.
+        (source,) = self.train
+        known = {}
+        if task == "classes":
+            names = common_names(*distinct_classes(source.labels, source.origin), least=1)
+            known["classes"] = in_order(names)
+        shares = self._summarised_shares(source, declared)
+        return {"train": [s.summary(declared, task).replace(**known) for s in shares], "test": test}
+
+    def _summarised_shares(self, source: Source, declared: DataSettings) -> Iterator[Source]:
+        if isinstance(source, Numbers) and declared.scale != "standard":
+            yield source
+            return
+        rows, first = len(source.labels), 0
+        least = max(_LEAST_ROWS, rows // _MOST_SUMMARIES)
+        for end in np.unique(self.starts + self.counts).tolist():
+            if end == rows or min(end - first, rows - end) >= least:
+                yield source.take(np.arange(first, end))
+                first = end
+
+    def check_labels(self, schema: Schema, declared: DataSettings) -> None:
+        """Refuse a label that is not a class, and a test label that training never saw."""
+        if schema.task != "classes":
+            return
+        known, checked = schema.classes, (*self.train, *self.test)
+        if schema.positive and declared.classes is None:
+            # Any other label is negative, and the rare ones were never named.
+            own = (label for source in self.train for label in np.unique(source.labels).tolist())
+            known, checked = (*known, *schema.positive, *own), (*self.test,) if known else ()
+        for source in checked:
+            values, rows = np.unique(source.labels, return_index=True)
+            if len(unknown := rows[positions(values.tolist(), known) < 0]):
+                row = int(unknown.min())
+                raise schema.unknown_label(source.labels[row].item(), source.place(row))
 
 
 def deal(
@@ -47,12 +101,13 @@ def deal(
         _check_one_each(len(sources), declared, count, honest)
     elif declared.split != "replicate":
         source, counts = _split(sources[0], declared, honest, key.generator("split"))
-        return _with_spans([source], test, counts, np.arange(count) % honest)
+        return replace(_with_spans([source], test, counts, np.arange(count) % honest), dealt=True)
     distinct = {id(source): source for source in sources}
     position = {identity: index for index, identity in enumerate(distinct)}
     counts = np.array([len(source.labels) for source in distinct.values()])
     share = np.resize([position[id(source)] for source in sources], count)
-    return _with_spans(list(distinct.values()), test, counts, share)
+    holdings = _with_spans(list(distinct.values()), test, counts, share)
+    return replace(holdings, dealt=not isinstance(train, Sequence))
 
 
 def _hold_out(
@@ -60,11 +115,31 @@ def _hold_out(
 ) -> tuple[list[Source], list[Source]]:
     """Parties that share a source hold out the same rows, so that none trains on a test row."""
     halves: dict[int, list[Source]] = {}
+    sides: dict[str, bool] = {}
     for index, source in enumerate(sources):
         if id(source) not in halves:
-            rows = hold_out(source.labels, fraction, key.generator("test rows", step=index))
+            rng, labels = key.generator("test rows", step=index), _strata(source)
+            if (groups := source.groups) is None:
+                tested = hold_out(labels, fraction, rng)
+            else:
+                tested = hold_out_groups(labels, groups, fraction, rng, sides)
+            if tested.all() or not tested.any():
+                raise InputError(
+                    f"{source.origin}: data.test_fraction = {fraction} leaves one side of its "
+                    f"{len(labels)} rows empty"
+                )
+            rows = np.flatnonzero(~tested), np.flatnonzero(tested)
             halves[id(source)] = [source.take(half) for half in rows]
     return [halves[id(source)][0] for source in sources], [half[1] for half in halves.values()]
+
+
+def _strata(source: Source) -> Array:
+    """The labels, with text as ranks that do not depend on its spelling."""
+    if source.labels.dtype.kind != "U":
+        return source.labels
+    values, inverse = np.unique(source.labels, return_inverse=True)
+    names = in_order(common_names(values.tolist(), [1] * len(values), least=1))
+    return positions(values.tolist(), names)[inverse]
 
 
 def _check_one_each(sources: int, declared: DataSettings, count: int, honest: int) -> None:
@@ -85,7 +160,7 @@ def _split(
         raise InputError(f"{source.origin} has {rows} rows, too few for {parties} honest parties")
     if declared.split == "dirichlet":
         distinct_classes(source.labels, source.origin)
-        owners = deal_by_label(source.labels, parties, declared.alpha, rng)
+        owners = deal_by_label(_strata(source), parties, declared.alpha, rng)
     else:
         owners = deal_evenly(rows, parties, rng)
     return source.take(np.argsort(owners, kind="stable")), np.bincount(owners)

@@ -1,149 +1,264 @@
-"""The encoding that all parties share, and how it is agreed from their summaries."""
+"""The encoding that all parties share: declared in advance, or agreed from their summaries."""
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-from pydantic import NonNegativeInt
 
 from phalanx.core import limits
-from phalanx.core.errors import InputError
+from phalanx.core.errors import InputError, suggestion
 from phalanx.core.settings import Settings
-from phalanx.data.settings import DataSettings, Label, Scale
+from phalanx.data.claims import commonest, pooled_moments, tolerable, vouched, widest
+from phalanx.data.columns import Column, agree_columns, declared_columns
+from phalanx.data.names import fold, in_order, listed, plain_label, positions
+from phalanx.data.settings import DataSettings, Label, Scale, Task
+from phalanx.data.summary import CROWD, Summary
 from phalanx.kernels.jit import Array
 
-Task = Literal["classes", "numbers", "raw"]
-"""What labels mean to an objective. Raw labels reach a user's loss as they were given."""
+__all__ = ["Schema", "Summary", "Task", "agree", "declared_schema", "undeclared"]
 
-
-class Summary(Settings):
-    """What is told about one source's rows, so that an encoding can be agreed."""
-
-    rows: NonNegativeInt
-    shape: tuple[NonNegativeInt, ...]
-    """Of one row. For indexed rows, one more than the largest index."""
-    lowest_index: Literal[0, 1] | None = None
-    """Set for indexed (LIBSVM) rows: 0 if any of them uses that index."""
-    classes: tuple[Label, ...] = ()
-    mean: tuple[float, ...] | None = None
-    """Absent for sparse rows, which are scaled but not centred so that they stay sparse."""
-    mean_square: tuple[float, ...] | None = None
+_OWN_CLASSES = 100
+"""How many classes a party may add on its word alone, where that can do no harm."""
 
 
 class Schema(Settings):
     """How any party's rows become model inputs and labels. It is saved with the model."""
 
+    section = "schema"
+
     task: Task
     shape: tuple[int, ...]
     """Of one encoded row."""
-    index_base: Literal[0, 1] = 0
     classes: tuple[Label, ...] = ()
     positive: tuple[Label, ...] = ()
     scale: Scale = "none"
+
+    index_base: Literal[0, 1] = 0
     centre: tuple[float, ...] | None = None
+    """For rows of numbers. Sparse ones are scaled but not centred, so that they stay sparse."""
     deviation: tuple[float, ...] | None = None
+
+    columns: tuple[Column, ...] = ()
+    """For tables: the columns that become features, in order."""
+    header: tuple[str, ...] = ()
+    """All the training tables' columns, by which a file without a header is read."""
+    label: str | None = None
+    notes: tuple[str, ...] = ()
+    """What the user should know, such as which columns are left out."""
 
     @property
     def class_count(self) -> int:
         """The number of classes after encoding; 0 if labels are not classes."""
         return 2 if self.positive else len(self.classes)
 
+    @property
+    def class_names(self) -> tuple[Label, ...]:
+        """The label that each encoded class stands for. Merged labels are joined by `or`."""
+        if not self.positive:
+            return self.classes
+        sides = positions(self.classes, self.positive) >= 0
+        negative = [label for label, side in zip(self.classes, sides, strict=True) if not side]
+        spelt = [label for label, side in zip(self.classes, sides, strict=True) if side]
+        return tuple(
+            side[0] if len(side) == 1 else " or ".join(map(str, side)) or "other"
+            for side in (negative if len(negative) <= 5 else [], spelt or self.positive)
+        )
+
     def encode_labels(self, labels: Array, origin: str) -> Array:
         """Class numbers, or numbers, according to the task."""
         if self.task == "classes":
             values, inverse = np.unique(labels, return_inverse=True)
-            number = {label: index for index, label in enumerate(self.classes)}
+            found = positions(values.tolist(), self.positive or self.classes)
             if self.positive:
-                number = {label: int(label in self.positive) for label in self.classes}
-            for value in values.tolist():
-                if value not in number:
-                    raise InputError(
-                        f"{origin}: the label {plain_label(value)!r} is not among the training "
-                        f"classes ({_listed(self.classes)})"
-                    )
-            return np.array([number[value] for value in values.tolist()], np.int64)[inverse]
+                return (found >= 0).astype(np.int64)[inverse]
+            if (found < 0).any():
+                raise self.unknown_label(values[found.argmin()].item(), origin)
+            return found[inverse]
         if labels.dtype.kind not in "biuf":
-            raise InputError(f"{origin}: this objective needs numbers as labels, not text")
+            text = next((v for v in labels.ravel().tolist() if isinstance(plain_label(v), str)), "")
+            raise InputError(f"{origin}: this objective needs numbers as labels, not {text!r}")
         return labels.astype(np.float64) if self.task == "numbers" else labels
 
-
-def plain_label(value: Label) -> Label:
-    """One spelling for each label: 1.0 and True are both 1."""
-    return int(value) if not isinstance(value, str) and value == int(value) else value
+    def unknown_label(self, label: Label, place: str) -> InputError:
+        return InputError(
+            f"{place}: the label {plain_label(label)!r} is not among the training classes "
+            f"({listed(self.classes)}); if it is a rare class, list them all in data.classes"
+        )
 
 
 def agree(
-    train: Sequence[Summary], test: Sequence[Summary], declared: DataSettings, task: Task
+    train: Sequence[Summary],
+    test: Sequence[Summary],
+    declared: DataSettings,
+    task: Task,
+    byzantine: int = 0,
 ) -> Schema:
-    """The encoding that fits every source. Classes and scaling come from training rows alone."""
-    shape, index_base = _agree_shape([*train, *test], declared.features)
-    schema = Schema(task=task, shape=shape, index_base=index_base, scale=declared.scale or "none")
-    if task == "classes":
-        schema = schema.replace(**_agree_classes(train, declared))
-    elif declared.positive is not None or declared.classes is not None:
-        raise InputError("data.positive and data.classes need an objective that classifies")
-    if schema.scale == "standard":
-        schema = schema.replace(**_agree_scaling(train, schema))
-    return schema
+    """The encoding that the summaries support. Only its width depends on the test rows.
+
+    Up to `byzantine` summaries may be lies. So a claim that does not fit is passed over here, and
+    it is for the party whose rows do not fit the result to say so when it encodes them.
+    """
+    if declared.declared:
+        return declared_schema(declared, task)
+    liars = tolerable(byzantine, len(train))
+    labels = _agree_labels(train, declared, task, liars)
+    tables = commonest(bool(summary.columns) for summary in train)
+    train = [summary for summary in train if bool(summary.columns) == tables]
+    if tables:
+        return _with_columns(task, declared, **labels, **_agree_table(train, declared, liars))
+    shape, base = _agree_shape(train, [s for s in test if s.shape], declared, liars)
+    schema = Schema(
+        task=task, shape=shape, index_base=base, scale=declared.scale or "none", **labels
+    )
+    return _with_scaling(schema, train, liars) if schema.scale == "standard" else schema
+
+
+def undeclared(declared: DataSettings, task: Task) -> list[str]:
+    """What the `[data]` table must still give before the encoding needs no summaries."""
+    wanted = []
+    if task == "classes" and declared.classes is None and declared.positive is None:
+        wanted.append("data.classes or data.positive")
+    if isinstance(declared.numeric, tuple):
+        wanted.append("data.numeric as a table of name = [centre, deviation]")
+    if isinstance(declared.categorical, tuple):
+        wanted.append("data.categorical as a table of name = [categories]")
+    if declared.numeric is None and declared.categorical is None:
+        if declared.features is None:
+            wanted.append(
+                "data.features or, for tables, data.numeric (name = [centre, deviation]) and "
+                "data.categorical (name = [categories])"
+            )
+        elif declared.scale == "standard":
+            wanted.append('a data.scale that needs no statistics: "none" or "unit-rows"')
+    return wanted
+
+
+def declared_schema(declared: DataSettings, task: Task) -> Schema:
+    """The encoding from the `[data]` table alone. Undeclared columns are not used.
+
+    >>> declared_schema(DataSettings(features=123, classes=[-1, 1]), "classes").shape
+    (123,)
+    """
+    if wanted := undeclared(declared, task):
+        raise InputError(f"the encoding must be declared in full; give {'; and '.join(wanted)}")
+    labels = _agree_labels([], declared, task, 0)
+    scale = declared.scale or "standard"
+    if columns := list(declared_columns(declared, scale).values()):
+        return _with_columns(
+            task,
+            declared,
+            **labels,
+            scale=scale,
+            columns=columns,
+            header=declared.columns or (),
+            label=declared.label if isinstance(declared.label, str) else None,
+            notes=[f"Only the {len(columns)} declared columns are used."],
+        )
+    base = 1 if declared.index_base is None else declared.index_base
+    scale = declared.scale or "none"
+    return Schema(task=task, shape=(declared.features,), index_base=base, scale=scale, **labels)
+
+
+def _agree_labels(
+    train: Sequence[Summary], declared: DataSettings, task: Task, liars: int
+) -> dict[str, Any]:
+    positive = tuple(map(plain_label, declared.positives))
+    if task != "classes":
+        if positive or declared.classes is not None:
+            raise InputError("data.positive and data.classes need an objective that classifies")
+        return {}
+    claims = [summary.classes for summary in train]
+    # One invented class would turn two into three, so a class needs witnesses. But extra names
+    # cannot change which are positive, and without two witnessed classes there is no run to spoil.
+    classes = vouched(claims, liars)
+    if positive or len(classes) < 2:
+        classes = vouched(claims, liars, _OWN_CLASSES)
+    if declared.classes is not None:
+        if len(classes) == 1:
+            raise InputError(f"the training labels hold a single class ({listed(classes)})")
+        classes = in_order(set(map(plain_label, declared.classes)))
+    if len(classes) < 2 and (train or declared.classes is not None):
+        raise InputError(
+            f"the training labels show {'a single' if classes else 'no'} class "
+            f"({listed(classes)}), and classification needs two; if a class has fewer than "
+            f"{CROWD} rows at every party, list them all in data.classes"
+        )
+    if positive and classes and len(set(positions(classes, positive) >= 0)) < 2:
+        raise InputError(
+            f"data.positive ({listed(positive)}) must name some, but not all, of the labels "
+            f"({listed(classes)})"
+        )
+    return {"classes": classes, "positive": positive}
+
+
+def _agree_table(train: Sequence[Summary], declared: DataSettings, liars: int) -> dict[str, Any]:
+    present = {fold(name) for summary in train for name in summary.header}
+    for name in declared.ignored:
+        if isinstance(name, str) and fold(name) not in present:
+            raise InputError(
+                f"data.ignore names {name!r}, which no table has: {suggestion(name, present)}"
+            )
+    verbatim = commonest(summary.verbatim for summary in train)
+    scale = declared.scale or ("none" if verbatim else "standard")
+    columns, notes = agree_columns(train, declared, scale, liars)
+    label = commonest(summary.label and fold(summary.label) for summary in train)
+    return {
+        "scale": scale,
+        "columns": columns,
+        "notes": notes,
+        "header": commonest(summary.header for summary in train),
+        "label": next((s.label for s in train if s.label and fold(s.label) == label), None),
+    }
+
+
+def _with_columns(task: Task, declared: DataSettings, **parts: Any) -> Schema:
+    width = sum(len(column.categories) or 1 for column in parts["columns"])
+    if declared.features not in (None, width):
+        raise InputError(f"the columns make {width} features, not {declared.features}")
+    return Schema(task=task, shape=(width,), **parts)
 
 
 def _agree_shape(
-    summaries: Sequence[Summary], features: int | None
-) -> tuple[tuple[int, ...], Literal[0, 1]]:
-    indexed = [summary for summary in summaries if summary.lowest_index is not None]
-    base: Literal[0, 1] = 1 if indexed and all(s.lowest_index for s in indexed) else 0
-    shapes = {summary.shape for summary in summaries if summary.lowest_index is None}
-    if len(shapes) > 1:
-        raise InputError(f"the rows differ in shape: {' and '.join(map(str, sorted(shapes)))}")
-    used = max((summary.shape[0] - base for summary in indexed), default=0)
-    shape = shapes.pop() if shapes else (features or used,)
+    train: Sequence[Summary], test: Sequence[Summary], declared: DataSettings, liars: int
+) -> tuple[tuple[int, ...], int]:
+    indexed = [summary for summary in (*train, *test) if summary.lowest_index is not None]
+    base = declared.index_base
+    if base is None:
+        # Counting from 0 costs one idle feature at worst, unless the width is declared.
+        full = any(summary.shape[0] - 1 == declared.features for summary in indexed)
+        zeros = sum(summary.lowest_index == 0 for summary in indexed)
+        base = int(bool(indexed) and zeros <= (liars if full else 0))
+    shapes = [summary.shape for summary in train if summary.lowest_index is None]
+    if len(shapes) > min(liars, len(train) - 1):
+        shape = commonest(shapes)
+    elif declared.features is not None:
+        shape = (declared.features,)
+    else:
+        sides = ([s.shape[0] for s in side if s.lowest_index is not None] for side in (train, test))
+        shape = (widest(next(sides), next(sides), liars) - base,)
     width = math.prod(shape)
-    if used > width or features not in (None, width):
-        raise InputError(f"the data has {max(used, width)} features, not {features or width}")
+    if declared.features not in (None, width):
+        raise InputError(f"the data has {width} features, not {declared.features}")
     if not 0 < width <= limits.FEATURES:
         raise InputError(f"the data has {width:,} features; 1 to {limits.FEATURES:,} are allowed")
     return shape, base
 
 
-def _agree_classes(train: Sequence[Summary], declared: DataSettings) -> dict[str, object]:
-    seen = {label for summary in train for label in summary.classes}
-    named = seen if declared.classes is None else set(map(plain_label, declared.classes))
-    classes = tuple(sorted(named, key=lambda label: (isinstance(label, str), label)))
-    if len(classes) < 2 or len(seen) == 1:
-        raise InputError(
-            f"the training labels hold a single class ({_listed(tuple(seen or named))}); "
-            "classification needs at least two"
-        )
-    if declared.positive is None:
-        return {"classes": classes}
-    given = declared.positive if isinstance(declared.positive, tuple) else (declared.positive,)
-    positive = tuple(map(plain_label, given))
-    if not set(positive) & named or named <= set(positive):
-        raise InputError(
-            f"data.positive ({_listed(positive)}) must name some, but not all, of the labels "
-            f"({_listed(classes)})"
-        )
-    return {"classes": classes, "positive": positive}
-
-
-def _agree_scaling(train: Sequence[Summary], schema: Schema) -> dict[str, object]:
+def _with_scaling(schema: Schema, train: Sequence[Summary], liars: int) -> Schema:
+    told = [summary for summary in train if summary.mean and summary.rows]
+    if not told:
+        raise InputError(f'data.scale = "standard" needs a party with {CROWD} rows or more')
     width = math.prod(schema.shape)
-
-    def pooled(moments: Sequence[tuple[float, ...] | None]) -> Array:
-        total = np.zeros(width)
-        for summary, moment in zip(train, moments, strict=True):
-            values = np.array(moment)[0 if summary.lowest_index is None else schema.index_base :]
-            total[: len(values)] += summary.rows * values
-        return total / sum(summary.rows for summary in train)
-
-    square = pooled([summary.mean_square for summary in train])
-    centred = all(summary.mean is not None for summary in train)
-    centre = pooled([summary.mean for summary in train]) if centred else np.zeros(width)
-    variance = square - centre**2
-    deviation = np.sqrt(np.where(variance > 1e-14 * square, variance, 1.0))
-    return {"centre": centre.tolist() if centred else None, "deviation": deviation.tolist()}
-
-
-def _listed(labels: Sequence[Label]) -> str:
-    return ", ".join(map(repr, labels[:12])) + (", ..." if len(labels) > 12 else "")
+    claims = np.zeros((2, len(told), width))
+    for party, summary in enumerate(told):
+        first = 0 if summary.lowest_index is None else schema.index_base
+        claim = np.array([summary.mean, summary.deviation])[:, first : first + width]
+        claims[:, party, : claim.shape[1]] = claim
+    counts = np.array([summary.rows for summary in told], np.float64)
+    mean, deviation = pooled_moments(counts, claims[0], claims[1], liars)
+    if sum(summary.sparse for summary in told) > tolerable(liars, len(told)):
+        deviation = np.hypot(mean, deviation)
+    else:
+        schema = schema.replace(centre=mean.tolist())
+    return schema.replace(deviation=np.where(deviation > 0, deviation, 1.0).tolist())

@@ -1,6 +1,8 @@
 """Rows as they were read, before the parties have agreed on an encoding."""
 
+import math
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self, TypeAlias
 
@@ -9,8 +11,10 @@ from scipy import sparse
 
 from phalanx.core import limits
 from phalanx.core.errors import InputError
-from phalanx.data.schema import Schema, Summary, Task, plain_label
-from phalanx.data.settings import DataSettings
+from phalanx.data.columns import BOUND
+from phalanx.data.schema import Schema
+from phalanx.data.settings import DataSettings, Task
+from phalanx.data.summary import CROWD, Summary, check_magnitude, moments, told_classes
 from phalanx.kernels.jit import Array, Indices
 
 Matrix: TypeAlias = Any
@@ -27,12 +31,20 @@ class Source(Protocol):
     @property
     def labels(self) -> Array: ...
 
+    @property
+    def groups(self) -> Array | None:
+        """For each row, a name that it shares with those on its side of a test split."""
+
+    def place(self, row: int) -> str:
+        """Where a row is, for messages."""
+
     def take(self, rows: Indices) -> Self: ...
 
-    def summary(self, declared: DataSettings, task: Task) -> Summary: ...
+    def summary(self, declared: DataSettings, task: Task) -> Summary:
+        """All that may leave the party. It holds no row's value, and no rare name."""
 
     def encode(self, schema: Schema) -> Matrix:
-        """The model's inputs."""
+        """The model's inputs. Refuses rows that do not fit the schema."""
 
     def fingerprint(self) -> int:
         """A checksum of the rows, by which a resumed run recognises its data."""
@@ -62,50 +74,70 @@ class Numbers:
                     row = int(np.searchsorted(self.features.indptr, row, side="right")) - 1
                 raise InputError(f"{self.origin}: row {row + 1} has a NaN or infinite {what}")
 
+    @property
+    def groups(self) -> None:
+        return None
+
+    def place(self, row: int) -> str:
+        return self.origin
+
     def take(self, rows: Indices) -> Self:
         return replace(self, features=self.features[rows], labels=self.labels[rows])
 
     def summary(self, declared: DataSettings, task: Task) -> Summary:
         features = self.features
-        facts: dict[str, Any] = {"rows": features.shape[0], "shape": features.shape[1:]}
+        rows, *shape = features.shape
+        if math.prod(shape) > limits.FEATURES + self.indexed:
+            raise InputError(f"{self.origin} has more than {limits.FEATURES:,} features")
+        facts: dict[str, Any] = {"rows": rows, "shape": shape, "sparse": sparse.issparse(features)}
         if self.indexed:
             facts["lowest_index"] = int(features.indices.min(initial=1))
         if task == "classes":
-            facts["classes"] = distinct_classes(self.labels, self.origin)
-        if declared.scale == "standard":
-            flat = features.reshape((features.shape[0], -1)).astype(np.float64)
-            facts["mean_square"] = (flat * flat).mean(axis=0).tolist()
-            facts["mean"] = None if sparse.issparse(flat) else flat.mean(axis=0).tolist()
+            facts["classes"] = told_classes(self.labels, self.origin, declared)
+        if declared.scale == "standard" and rows >= CROWD:
+            measure = _sparse_moments if facts["sparse"] else moments
+            mean, deviation = measure(features.reshape((rows, -1)), self.origin)
+            facts |= {"mean": mean.tolist(), "deviation": deviation.tolist()}
         return Summary(**facts)
 
     def encode(self, schema: Schema) -> Matrix:
-        features = self.features
+        if schema.columns:
+            raise InputError(f"{self.origin} is not a table, but the model takes named columns")
+        features, width = self.features, math.prod(schema.shape)
         if self.indexed:
+            self._check_indices(schema.index_base, width)
             features = features[:, schema.index_base :]
-            features.resize((features.shape[0], schema.shape[0]))
+            features.resize((features.shape[0], width))
+        elif features.shape[1:] != schema.shape:
+            # A declared width says nothing of how an image's values are arranged.
+            if len(schema.shape) > 1 or math.prod(features.shape[1:]) != width:
+                raise InputError(
+                    f"{self.origin}: the rows differ in shape: they are {features.shape[1:]}, "
+                    f"and the model takes {schema.shape}"
+                )
+            features = features.reshape(-1, width)
         return scaled(features, schema)
+
+    def _check_indices(self, base: int, width: int) -> None:
+        used = self.features.indices
+        for index in (int(used.min()), int(used.max())) if len(used) else ():
+            if not base <= index < base + width:
+                raise InputError(
+                    f"{self.origin} uses the index {index}, but the model's {width} features run "
+                    f"from {base} to {base + width - 1}; data.features and data.index_base set them"
+                )
 
     def fingerprint(self) -> int:
         matrix = self.features
         parts = [matrix.data, matrix.indices] if sparse.issparse(matrix) else [matrix]
-        checksum = 0
-        for part in [*parts, self.labels]:
-            checksum = zlib.crc32(np.ascontiguousarray(part).view(np.uint8).data, checksum)
-        return checksum
+        return checksum([*parts, self.labels])
 
 
-def distinct_classes(labels: Array, origin: str) -> list[Any]:
-    """The label values in use; refuses labels that cannot be classes."""
-    if labels.ndim != 1:
-        raise InputError(f"{origin}: expected one class for each row, got shape {labels.shape}")
-    values = np.unique(labels)
-    continuous = values.dtype.kind == "f" and len(values) > 20 and (values % 1).any()
-    if continuous or len(values) > limits.CLASSES:
-        raise InputError(
-            f"{origin}: the label takes {len(values):,} values, which cannot be classes; "
-            'to predict a number, set objective.name = "squared-error"'
-        )
-    return [plain_label(value) for value in values.tolist()]
+def checksum(arrays: Iterable[Array]) -> int:
+    total = 0
+    for array in arrays:
+        total = zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data, total)
+    return total
 
 
 def scaled(features: Matrix, schema: Schema) -> Matrix:
@@ -120,4 +152,17 @@ def scaled(features: Matrix, schema: Schema) -> Matrix:
         if schema.centre is not None:
             flat = flat - np.array(schema.centre)
         flat = flat / np.array(schema.deviation)
+        values = flat.data if sparse.issparse(flat) else flat
+        values.clip(-BOUND, BOUND, out=values)
     return sparse.csr_array(flat) if sparse.issparse(flat) else flat.reshape(features.shape)
+
+
+def _sparse_moments(features: Matrix, origin: str) -> tuple[Array, Array]:
+    rows, width = features.shape
+    features = sparse.csr_array(features)
+    values, columns = features.data.astype(np.float64), features.indices
+    check_magnitude(values, origin)
+    mean = np.bincount(columns, values, width) / rows
+    zeros = rows - np.bincount(columns, minlength=width)
+    squares = np.bincount(columns, (values - mean[columns]) ** 2, width) + zeros * mean**2
+    return mean, np.sqrt(squares / rows)

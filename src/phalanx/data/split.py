@@ -2,22 +2,30 @@
 
 import numpy as np
 
-from phalanx.core.errors import InputError
 from phalanx.kernels.jit import Array, Indices
 
 
-def hold_out(labels: Array, fraction: float, rng: np.random.Generator) -> tuple[Indices, Indices]:
-    """Training and test rows, with each label value spread evenly over the two."""
+def hold_out(labels: Array, fraction: float, rng: np.random.Generator) -> Array:
+    """Whether each row is a test row, with each label value spread evenly over the two sides."""
     order = rng.permutation(len(labels))
     if labels.ndim == 1:
         order = order[np.argsort(labels[order], kind="stable")]
     # Systematic sampling along the sorted labels stratifies classes and numbers alike.
-    chosen = np.diff(np.floor(np.arange(len(labels) + 1) * fraction + 0.5)) > 0
-    if chosen.all() or not chosen.any():
-        raise InputError(
-            f"data.test_fraction = {fraction} leaves a side of {len(labels)} rows empty"
-        )
-    return np.sort(order[~chosen]), np.sort(order[chosen])
+    tested = np.empty(len(labels), bool)
+    tested[order] = np.diff(np.floor(np.arange(len(labels) + 1) * fraction + 0.5)) > 0
+    return tested
+
+
+def hold_out_groups(
+    labels: Array, groups: Array, fraction: float, rng: np.random.Generator, sides: dict[str, bool]
+) -> Array:
+    """`hold_out` for whole groups. `sides` keeps a group that several parties hold on one side."""
+    values, first, inverse = np.unique(groups, return_index=True, return_inverse=True)
+    names = values.tolist()
+    new = np.array([name not in sides for name in names])
+    tested = hold_out(labels[first[new]], fraction, rng)
+    sides.update(zip(values[new].tolist(), tested.tolist(), strict=True))
+    return np.array([sides[name] for name in names])[inverse]
 
 
 def deal_evenly(rows: int, parties: int, rng: np.random.Generator) -> Indices:

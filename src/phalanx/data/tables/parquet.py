@@ -1,0 +1,45 @@
+"""Parquet files."""
+
+import glob
+import re
+from pathlib import Path
+
+import duckdb
+
+from phalanx.core.errors import InputError
+from phalanx.data.files import open_bytes
+from phalanx.data.names import tidy
+from phalanx.data.settings import DataSettings
+from phalanx.data.tables.cells import Sheet, check_width
+from phalanx.data.tables.notation import Notation
+from phalanx.data.tables.scan import database, scan
+
+_NUMERIC = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL\(.*\)")
+_FILE = "read_parquet(?, hive_partitioning = false)"
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+
+
+def read_parquet(path: Path, declared: DataSettings) -> Sheet:
+    """Numbers stay as they are, and every other type is read as its text."""
+    literal = glob.escape(str(path.resolve()))
+    with open_bytes(path), database() as connection:
+        try:
+            described = connection.execute(f"describe from {_FILE}", [literal]).fetchall()
+            check_width(len(described), str(path))
+            found = [
+                (position, tidy(name), _NUMERIC.fullmatch(kind) is not None)
+                for position, (name, kind, *_) in enumerate(described, 1)
+                if not _PANDAS_INDEX.fullmatch(name)
+            ]
+            cells = ", ".join(
+                f"#{position}::{'double' if numeric else 'varchar'} as c{index}"
+                for index, (position, _, numeric) in enumerate(found)
+            )
+            query = f"select 0 as record, {cells} from {_FILE}"
+            types = [numeric for *_, numeric in found]
+            columns, records = scan(connection, query, [literal], types, Notation.of(declared))
+        except duckdb.Error as error:
+            cause = str(error).splitlines()[0]
+            raise InputError(f"{path} is not a readable Parquet file: {cause}") from None
+    names = [name for _, name, _ in found]
+    return Sheet(str(path), names, columns, len(records), lambda row: f"row {row + 1}")
