@@ -13,9 +13,9 @@ from phalanx.data.source import Matrix, Numbers
 from phalanx.kernels.jit import Array
 
 
-def read_libsvm(path: Path) -> Numbers:
+def read_libsvm(path: Path, encoding: str | None = None) -> Numbers:
     """Indices stay as written: a file alone cannot tell whether they count from 0 or from 1."""
-    lines = read_text(path).splitlines()
+    lines = read_text(path, encoding).splitlines()
     try:
         features, labels = _parse(lines)
     except (ValueError, OverflowError) as error:

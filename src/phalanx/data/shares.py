@@ -44,7 +44,8 @@ class Shares:
         kind = torch.empty(0, dtype=dtype).numpy().dtype
         if any(sparse.issparse(block) for block in blocks):
             blocks = [sparse.csr_array(block) for block in blocks]
-            features = sparse.vstack(blocks, format="csr", dtype=kind)
+            whole = blocks[0] if len(blocks) == 1 else sparse.vstack(blocks, format="csr")
+            features = whole.astype(kind, copy=False)
         elif len(blocks) == 1:
             features = np.require(blocks[0], kind, ["C", "W"])
         else:

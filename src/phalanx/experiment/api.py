@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from phalanx.core.errors import InputError
-from phalanx.data.arrays import from_python
+from phalanx.data.arrays import from_python, is_frame
 from phalanx.data.read import Loaded
+from phalanx.data.settings import DataSettings
 from phalanx.data.source import Source
 from phalanx.experiment.result import Result
 from phalanx.experiment.schema import Experiment
@@ -46,8 +47,8 @@ def train(
 
     Args:
         model: Any `nn.Module`, which is left untouched, or a built-in model.
-        parties: For each party, a `(features, labels)` pair or a `Dataset`. The last ones attack.
-            Parties given the same objects share one copy.
+        parties: For each party, a `(features, labels)` pair, a `Dataset`, or a data frame with
+            its label column. The last ones attack. Parties given the same objects share one copy.
         loss: `loss(outputs, labels)`, giving a batch's mean loss. `objective` may then be a
             dictionary of penalties. Default: cross-entropy on the model's logits.
         byzantine: How many bad parties to tolerate.
@@ -89,7 +90,10 @@ def train(
     if experiment.data.train or experiment.data.test:
         raise InputError("train() takes rows, not data.train or data.test; use run() for files")
     options = options_for(out, resume, callback)
-    data = Loaded(_sources(parties, "party"), _sources(_test_sets(test), "test set"))
+    data = Loaded(
+        _sources(parties, "party", experiment.data),
+        _sources(_test_sets(test), "test set", experiment.data),
+    )
     result = prepare(experiment, data, options).run()
     if isinstance(model, nn.Module) and "dtype" not in settings:
         result.model.to(next(model.parameters()).dtype)
@@ -108,16 +112,18 @@ def _with_loss(objective: Any, loss: Callable[[Tensor, Tensor], Tensor] | str) -
 def _test_sets(test: Any) -> Sequence[Any]:
     if test is None:
         return []
-    several = isinstance(test, list) and all(isinstance(rows, tuple | Dataset) for rows in test)
+    several = isinstance(test, list) and all(
+        isinstance(rows, tuple | Dataset) or is_frame(rows) for rows in test
+    )
     return test if several else [test]
 
 
-def _sources(sets: Sequence[Any], noun: str) -> list[Source]:
+def _sources(sets: Sequence[Any], noun: str, declared: DataSettings) -> list[Source]:
     converted: dict[tuple[int, ...], Source] = {}
     sources = []
     for index, rows in enumerate(sets):
         identity = tuple(map(id, rows)) if isinstance(rows, tuple | list) else (id(rows),)
         if identity not in converted:
-            converted[identity] = from_python(rows, f"{noun} {index}")
+            converted[identity] = from_python(rows, f"{noun} {index}", declared)
         sources.append(converted[identity])
     return sources

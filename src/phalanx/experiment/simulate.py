@@ -12,11 +12,13 @@ from phalanx.core.errors import InputError
 from phalanx.core.random import Key
 from phalanx.data.holdings import deal
 from phalanx.data.read import Loaded, load
-from phalanx.experiment.file import anchored, overridden, read_experiment
+from phalanx.data.settings import DataSettings
+from phalanx.experiment.file import anchored, overridden, read_experiment, with_value
 from phalanx.experiment.folder import RunFolder
 from phalanx.experiment.result import Result
 from phalanx.experiment.schema import Experiment
 from phalanx.experiment.training import Options, Row, Training
+from phalanx.protocols.plan import Parties
 from phalanx.runners.adversary import Adversary
 from phalanx.runners.neighbours import Neighbourhood
 from phalanx.runners.simulation import Simulation
@@ -46,8 +48,14 @@ def run(
 
 def with_data(table: Mapping[str, Any]) -> tuple[Experiment, Loaded]:
     """The experiment that `table` describes, and its rows."""
-    experiment = Experiment.make(table)
-    return experiment, load(experiment.data)
+    declared = DataSettings.make(table.get("data", {}))
+    if declared.party is None:
+        return Experiment.make(table), load(declared)
+    data = load(declared)
+    assert isinstance(data.train, Sequence)
+    if "count" not in Parties.make(table.get("parties", {})).model_fields_set:
+        table = with_value(table, "parties.count", len(data.train))
+    return Experiment.make(table), data
 
 
 def options_for(

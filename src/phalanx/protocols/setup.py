@@ -41,7 +41,7 @@ def set_up(plan: Plan, channel: Channel, defence: Defence, key: Key) -> Agreemen
         [Summary.make(summary) for statement in statements for summary in statement.settings[name]]
         for name in ("train", "test")
     )
-    schema = agree(train, test, plan.data, plan.objective.task)
+    schema = agree(train, test, plan.data, plan.objective.task, plan.parties.byzantine)
     seed = key.seed("model")
     model = build_model(plan, schema, seed)
     schema = _fitted(schema, model)

@@ -65,16 +65,14 @@ class Site:
         return questions[request.name](request, parties)
 
     def _summarise(self, request: Request, parties: Indices) -> list[Statement]:
-        declared, task = self.plan.data, self.plan.objective.task
-        summaries = {
-            name: [source.summary(declared, task).table() for source in sources]
-            for name, sources in (("train", self.holdings.train), ("test", self.holdings.test))
-        }
+        told = self.holdings.summaries(self.plan.data, self.plan.objective.task)
+        summaries = {name: [summary.table() for summary in told[name]] for name in told}
         return [Statement(parties, settings=summaries)]
 
     def _measure(self, request: Request, parties: Indices) -> list[Statement]:
         plan, holdings = self.plan, self.holdings
         schema = self.schema = Schema.make(request.settings["schema"])
+        holdings.check_labels(schema, plan.data)
         model = self.model = build_model(plan, schema, request.settings["seed"])
         encoding = schema, model.input_dtype, model.device
         shares = Shares.encode(holdings.train, *encoding, (holdings.starts, holdings.counts))
