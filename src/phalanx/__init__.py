@@ -7,16 +7,30 @@ from phalanx.core.errors import DivergenceError, InputError, PhalanxError, RunEr
 
 if TYPE_CHECKING:
     from phalanx.experiment.api import train
+    from phalanx.experiment.reports import write_report
     from phalanx.experiment.result import Result
     from phalanx.experiment.simulate import run
+    from phalanx.experiment.sweep import sweep
 
-__all__ = ["DivergenceError", "InputError", "PhalanxError", "Result", "RunError", "run", "train"]
+__all__ = [
+    "DivergenceError",
+    "InputError",
+    "PhalanxError",
+    "Result",
+    "RunError",
+    "run",
+    "sweep",
+    "train",
+    "write_report",
+]
 
 # These import PyTorch, which takes seconds, so they load on first use.
 _HOMES = {
     "Result": "phalanx.experiment.result",
     "run": "phalanx.experiment.simulate",
+    "sweep": "phalanx.experiment.sweep",
     "train": "phalanx.experiment.api",
+    "write_report": "phalanx.experiment.reports",
 }
 _PACKAGES = {"aggregators", "attacks", "compressors", "methods", "models", "objectives"}
 

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from phalanx.cli import listing, run
+from phalanx.cli import listing, run, sweep
 from phalanx.core.errors import InputError, PhalanxError
 
 app = typer.Typer(
@@ -15,6 +15,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("run")(run.run)
+app.command("sweep")(sweep.sweep)
+app.command("report")(sweep.report)
 app.command("list")(listing.list_parts)
 
 

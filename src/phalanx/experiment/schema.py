@@ -1,6 +1,6 @@
 """The whole experiment file."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
@@ -18,7 +18,16 @@ class Experiment(Plan):
     """Rounds between evaluations. Default: 100 evaluations for linear models, 20 for networks."""
     checkpoint_seconds: NonNegativeFloat = 60.0
     """Time between checkpoints. One is also written when a run ends or is interrupted."""
+    output: Literal["last", "drawn"] = "last"
+    """Which model the run returns. `drawn` is one of all the iterates, chosen uniformly, which
+    is what the non-convex theorems bound."""
     attack: Attack | None = None
+
+    @classmethod
+    def _unknown(cls, key: str) -> str:
+        if key == "sweep":
+            return "this experiment has a [sweep] table: run it with `phalanx sweep`"
+        return super()._unknown(key)
 
     @classmethod
     def with_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:

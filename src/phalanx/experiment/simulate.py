@@ -46,7 +46,9 @@ def run(
     return prepare(*with_data(table), options).run()
 
 
-def with_data(table: Mapping[str, Any]) -> tuple[Experiment, Loaded]:
+def with_data(
+    table: Mapping[str, Any], load: Callable[[DataSettings], Loaded] = load
+) -> tuple[Experiment, Loaded]:
     """The experiment that `table` describes, and its rows."""
     declared = DataSettings.make(table.get("data", {}))
     if declared.party is None:
@@ -84,7 +86,8 @@ def prepare(experiment: Experiment, data: Loaded, options: Options) -> Training:
         adversary = Adversary(experiment.attack, count, defence, key)
     if options.folder is not None:
         checksums = [source.fingerprint() for source in (*holdings.train, *holdings.test)]
-        options = replace(options, fingerprint=f"{zlib.crc32(str(checksums).encode()):08x}")
+        fingerprint = f"{zlib.crc32(str(checksums).encode()):08x}"
+        options = replace(options, fingerprint=fingerprint, minimum=True)
     kind = Simulation if experiment.topology is None else Neighbourhood
     runner = kind(experiment, holdings, key, adversary)
     return Training(experiment, runner, defence, key, options)

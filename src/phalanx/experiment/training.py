@@ -14,9 +14,11 @@ from phalanx.core.memory import nest, unnest
 from phalanx.core.random import Key
 from phalanx.experiment.checkpoint import Checkpoint
 from phalanx.experiment.folder import FORMAT_VERSION, RunFolder
+from phalanx.experiment.minimum import known_minimum
 from phalanx.experiment.process import Stopwatch, deferred_interrupts, threads_for
 from phalanx.experiment.result import Result
 from phalanx.experiment.schema import Experiment
+from phalanx.protocols.drawn import adopt_drawn, is_due, keep_drawn
 from phalanx.protocols.evaluation import evaluate
 from phalanx.protocols.schedules import Constant
 from phalanx.protocols.setup import set_up
@@ -43,6 +45,8 @@ class Options:
     """Gets the round and the latest metrics several times a second."""
     fingerprint: str = ""
     """Identifies the data, so that a run is not resumed on other rows."""
+    minimum: bool = False
+    """Whether to seek a convex problem's minimum for the report, by further evaluations."""
 
 
 class Training:
@@ -92,7 +96,7 @@ class Training:
         stop = self._evaluate()
         while not (stop or interrupted.is_set() or coordinator.round >= experiment.rounds):
             due = min((coordinator.round // every + 1) * every, experiment.rounds)
-            self._advance(due, interrupted)
+            self._advance(min(due, self._draw()), interrupted)
             if coordinator.round == due or interrupted.is_set():
                 stop = self._evaluate()
             if self.options.progress is not None:
@@ -102,6 +106,14 @@ class Training:
         if coordinator.round >= experiment.rounds:
             return "finished"
         return "stopped" if stop else "interrupted"
+
+    def _draw(self) -> int:
+        """If the output is a drawn iterate, offer this one. Returns the round to stop at next."""
+        if self.experiment.output == "last":
+            return self.experiment.rounds
+        if is_due(self.coordinator):
+            self.agreement.protocol.collect(self.coordinator)
+        return keep_drawn(self.coordinator)
 
     def _advance(self, until: int, interrupted: threading.Event) -> None:
         """Run rounds up to `until`, but return after a tick so that the caller stays responsive."""
@@ -181,6 +193,15 @@ class Training:
         coordinator, experiment, folder = self.coordinator, self.experiment, self.options.folder
         counters = {"round", "sample_gradients", "seconds", "bytes_up", "bytes_down"}
         last = self.history[-1] if self.history else {}
+        extras: dict[str, Any] = {}
+        if experiment.output == "drawn" and status in ("finished", "stopped"):
+            self._draw()
+            extras["drawn_round"] = adopt_drawn(coordinator)
+            metrics, self._details = evaluate(coordinator)
+            last = last | metrics
+        if self.options.minimum and "loss" in last and status not in ("interrupted", "failed"):
+            minimum = known_minimum(self.agreement, self.options.fingerprint)
+            extras |= {} if minimum is None else {"minimum": minimum}
         summary = {
             "format_version": FORMAT_VERSION,
             "status": status,
@@ -190,6 +211,7 @@ class Training:
             "guarantee": experiment.guarantee(),
             "within_guarantee": experiment.attackers <= experiment.tolerated,
             "final": {name: value for name, value in last.items() if name not in counters},
+            **extras,
             "suspicion": coordinator.suspicion.table(),
             **self._details,
             **self.agreement.protocol.details(coordinator),

@@ -28,9 +28,11 @@ class PageMethod(Method):
         return frozenset({Trait.FULL_GRADIENTS, Trait.UNBIASED_COMPRESSOR, *sampling})
 
     def resolve(self, plan: Plan, facts: Facts) -> Self:
+        return Method.resolve(self.replace(p=self.p or self.default_p(plan, facts)), plan, facts)
+
+    def default_p(self, plan: Plan, facts: Facts) -> float:
         omega = plan.compressor.variance(facts.size)
-        p = self.p or min(self.batch_size / facts.typical("rows"), 1 / (1 + omega))
-        return super().resolve(plan, facts).replace(p=p)
+        return min(self.batch_size / facts.typical("rows"), 1 / (1 + omega))
 
     def estimator(self) -> Page:
         assert self.p is not None

@@ -61,15 +61,25 @@ class Coordinator:
             self.state["buffers"] = order.median(theirs) if robust else theirs.mean(dim=0)
         return replies
 
-    def _screened(self, replies: Replies) -> Replies:
+    def sample(self, request: Request) -> Replies:
+        """`gather` from a cohort that attackers may fill: none need remain, and buffers stay."""
+        request.least = 0
+        if (buffers := self.state.get("buffers")) is not None:
+            request.arrays["buffers"] = buffers
+            request.extras = {**request.extras, "buffers": Field(buffers.shape, buffers.dtype)}
+        replies = self._screened(self.channel.exchange(request), least=0)
+        self.channel.acknowledge(replies.parties)
+        return replies
+
+    def _screened(self, replies: Replies, least: int = 1) -> Replies:
         rejected = screen(replies.vectors)
         for extra in replies.extras.values():
-            if extra.is_floating_point():
+            if extra.is_floating_point() and len(extra):
                 rejected = np.union1d(rejected, screen(extra.reshape(len(extra), -1)))
         if not len(rejected):
             return replies
         self.suspicion.reject(replies.parties[rejected])
-        if len(rejected) > self.defence.byzantine or len(rejected) == len(replies.parties):
+        if len(rejected) > self.defence.byzantine or len(replies.parties) - len(rejected) < least:
             raise DivergenceError(
                 f"{len(rejected)} of {len(replies.parties)} replies were non-finite or "
                 f"overflowing, and {self.defence.byzantine} are tolerated"

@@ -20,16 +20,10 @@ def evaluate(coordinator: Coordinator) -> tuple[dict[str, float], dict[str, Any]
     state = coordinator.state
     model: Arrays = {name: state[name] for name in ("point", "buffers") if name in state}
     statements = coordinator.channel.survey(Request("evaluate", coordinator.round, model))
-    parties = sum(len(statement.parties) for statement in statements)
-
-    def mean(name: str) -> Tensor:
-        parts = [s.arrays[name].double() * (len(s.parties) / parties) for s in statements]
-        return torch.stack(parts).sum(dim=0)
-
     metrics = {
         "sample_gradients": sum(int(statement.arrays["samples"]) for statement in statements),
-        "loss": float(mean("loss")),
-        "grad_norm": float(mean("gradient").norm()),
+        "loss": float(_mean(statements, "loss")),
+        "grad_norm": float(_mean(statements, "gradient").norm()),
     }
     tests = coordinator.channel.survey(Request("test", coordinator.round, model))
     if not tests:
@@ -42,6 +36,19 @@ def evaluate(coordinator: Coordinator) -> tuple[dict[str, float], dict[str, Any]
             for s in tests
         ]
     return metrics | scores, details
+
+
+def objective_at(coordinator: Coordinator, point: Tensor) -> tuple[float, Tensor]:
+    """The honest parties' mean objective at any point of a model without buffers, and its slope."""
+    request = Request("evaluate", coordinator.round, {"point": point})
+    statements = coordinator.channel.survey(request)
+    return float(_mean(statements, "loss")), _mean(statements, "gradient")
+
+
+def _mean(statements: Sequence[Statement], name: str) -> Tensor:
+    parties = sum(len(statement.parties) for statement in statements)
+    parts = [s.arrays[name].double() * (len(s.parties) / parties) for s in statements]
+    return torch.stack(parts).sum(dim=0)
 
 
 def test_statements(

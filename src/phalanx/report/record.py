@@ -12,6 +12,8 @@ import numpy as np
 from phalanx.core.errors import InputError
 from phalanx.kernels.jit import Array
 
+_READABLE_VERSION = 1
+
 
 @dataclass(frozen=True)
 class Record:
@@ -31,12 +33,29 @@ class Record:
 
         try:
             rows = list(csv.DictReader(text("metrics.csv").splitlines()))
-            return cls(
+            record = cls(
                 path,
                 tomllib.loads(text("experiment.toml")),
                 json.loads(text("schema.json")),
                 json.loads(text("summary.json")),
                 {name: np.array([float(row[name] or "nan") for row in rows]) for name in rows[0]},
             )
-        except (OSError, ValueError, IndexError) as error:
+            newer = record.summary["format_version"] > _READABLE_VERSION
+            whole = "round" in record.metrics and {"status", "final"} <= record.summary.keys()
+        except (OSError, ValueError, LookupError, TypeError, csv.Error) as error:
             raise InputError(f"{path} is not a complete run folder: {error}") from None
+        if newer:
+            raise InputError(f"{path} was written by a newer version of Phalanx")
+        if not whole:
+            raise InputError(f"{path} is damaged: metrics.csv or summary.json lacks a field")
+        return record
+
+    def gap(self) -> Array | None:
+        """`f - f*` at each evaluation, if the run knows its minimum."""
+        return self.above_minimum(self.metrics["loss"]) if "minimum" in self.summary else None
+
+    def above_minimum(self, loss: Array | float) -> Array:
+        """`loss - f*`, but no less than the rounding error of `f*`; NaN if that is unknown."""
+        minimum = self.summary.get("minimum", np.nan)
+        rounding = float(np.finfo(self.settings["dtype"]).eps) * max(abs(minimum), 1e-16)
+        return np.asarray(np.maximum(loss - minimum, rounding))

@@ -11,6 +11,7 @@ from phalanx.report.record import Record
 from phalanx.report.topology import topology_section
 
 _CURVES = {
+    "gap": "f - f*",
     "loss": "loss",
     "grad_norm": "gradient norm",
     "test_accuracy": "test accuracy",
@@ -27,6 +28,8 @@ def render_run(path: Path) -> str:
     summary = record.summary
     outcome = f"{summary['status'].capitalize()} after {summary['rounds']:,} rounds."
     lead = [outcome, *filter(None, [summary.get("message"), summary["guarantee"]])]
+    if "drawn_round" in summary:
+        lead.append(f"The model and its results are those of round {summary['drawn_round']:,}.")
     sections = [section for build in _SECTIONS if (section := build(record)) is not None]
     return render(f"Phalanx run: {path.resolve().name}", lead, sections)
 
@@ -43,9 +46,9 @@ def _results(record: Record) -> Section:
 def _convergence(record: Record) -> Section:
     figures = []
     for name, label in _CURVES.items():
-        if name not in record.metrics:
+        values = record.gap() if name == "gap" else record.metrics.get(name)
+        if values is None:
             continue
-        values = record.metrics[name]
         shown = np.abs(values) < 1e100
         figure, axes = panel("round", label)
         axes.plot(record.metrics["round"][shown], values[shown], marker=".", markersize=3)
