@@ -1,17 +1,21 @@
 """FedAvg, and the synchronous methods that change its local or its server step."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat
 
 from phalanx.compressors.base import DENSE
+from phalanx.core import limits
 from phalanx.core.errors import InputError
+from phalanx.core.facts import Facts
 from phalanx.core.settings import Decay
 from phalanx.methods.local import LocalSgdMethod
 from phalanx.objectives.base import Space
+from phalanx.protocols.base import Protocol
 from phalanx.protocols.corrections import ControlVariates, Correction, Proximal
 from phalanx.protocols.descent import Descent
+from phalanx.protocols.nova import Normalised
 from phalanx.protocols.plan import Plan
 
 
@@ -61,6 +65,26 @@ class FedProx(FedAvg):
         return (Proximal(self.mu),) if self.mu else ()
 
 
+class FedNova(FedProx):
+    """Averages updates per step, so unequal work does not bias the model (Wang et al., 2020).
+
+    It differs from FedAvg only with `local_epochs` or `fewest_steps`.
+    """
+
+    name = "fednova"
+
+    mu: NonNegativeFloat = 0.0
+    """Each local gradient gains `mu * (y - x)`."""
+
+    def protocol(self, plan: Plan, space: Space) -> Protocol:
+        return Normalised(**self.shared(plan, space), proximal=self.mu)
+
+    def check(self, plan: Plan) -> None:
+        super().check(plan)
+        if self.mu and self.local_momentum:
+            raise InputError("fednova takes either method.mu or method.local_momentum, not both")
+
+
 class Scaffold(LocalSgdMethod):
     """Control variates cancel the drift of local steps (Karimireddy et al., 2020).
 
@@ -72,6 +96,15 @@ class Scaffold(LocalSgdMethod):
 
     def corrections(self, plan: Plan, space: Space) -> tuple[Correction, ...]:
         return (control_variates(plan),)
+
+    def resolve(self, plan: Plan, facts: Facts) -> Self:
+        stored = facts.count * facts.size * plan.torch_dtype.itemsize
+        if stored > limits.ROUND_BYTES:
+            raise InputError(
+                f"scaffold keeps a vector for each party, {stored / 2**30:,.0f} GiB in all, above "
+                f"the limit of {limits.ROUND_BYTES // 2**30} GiB; fedavg and fedprox keep none"
+            )
+        return super().resolve(plan, facts)
 
 
 def control_variates(plan: Plan) -> ControlVariates:

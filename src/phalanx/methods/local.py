@@ -36,7 +36,7 @@ class LocalMethod(Method):
     """Steps that a party takes between exchanges."""
     cohort: PositiveInt | None = None
     """How many parties are drawn for each round. Default: all."""
-    server: Server = Field(default_factory=dict, validate_default=True)  # type: ignore[assignment]
+    server: Server = Field(default_factory=dict, validate_default=True)
     """The coordinator's optimiser: `sgd`, `momentum`, `nesterov`, `fedgm`, `multistage`,
     `adagrad`, `adam`, `amsgrad` or `yogi`. A table without a name adjusts the method's own."""
 
@@ -74,13 +74,21 @@ class LocalMethod(Method):
     def protocol(self, plan: Plan, space: Space) -> Protocol:
         return Local(**self.shared(plan, space))
 
-    def inputs(self, plan: Plan) -> int:
-        return self.cohort or plan.parties.count
+    def cohort_size(self, parties: int) -> int:
+        return self.cohort or parties
 
     def check(self, plan: Plan) -> None:
         if self.cohort is not None and self.cohort > plan.parties.count:
             raise InputError(
                 f"method.cohort = {self.cohort} is more than the {plan.parties.count} parties"
+            )
+        cohort, byzantine = self.inputs(plan), plan.parties.byzantine
+        least = plan.aggregator.least_inputs(byzantine)
+        if cohort < min(least, plan.parties.count):
+            raise InputError(
+                f"{plan.aggregator.label} needs {least} updates in a round to tolerate {byzantine} "
+                f"Byzantine, but the cohort is {cohort}; raise method.cohort, or lower "
+                "parties.byzantine, which counts the bad parties within one cohort"
             )
 
 

@@ -63,6 +63,9 @@ class Correction:
     def receive(self, coordinator: Coordinator, report: Tensor | None, replies: int) -> None:
         """Coordinator: after the model has moved, with the aggregate of `replies` reports."""
 
+    def forget(self, coordinator: Coordinator) -> None:
+        """Coordinator: between rounds, some party has come back without its memory."""
+
 
 @dataclass(frozen=True)
 class Proximal(Correction):
@@ -91,10 +94,16 @@ class ControlVariates(Correction):
         if "variate" not in state:
             state["variate"] = torch.zeros_like(state["point"])
         request.arrays["variate"] = state["variate"]
+        request.settings["era"] = int(state.get("era", 0))
 
     def begin(self, walk: Walk) -> None:
         shared = walk.request.arrays["variate"]
-        own = walk.step.memory.get("variate", lambda: torch.zeros_like(shared))
+        memory, era = walk.step.memory, walk.request.settings["era"]
+        own = memory.get("variate", lambda: torch.zeros_like(shared))
+        if era:
+            now = shared.new_full((len(walk.counts), 1), era)
+            own = own * (memory.get("era", lambda: now - 1) == now)
+            memory.set("era", now)
         walk.notes["shift"] = shared - own
 
     def direction(self, walk: Walk, points: Tensor, inner: Direction) -> Tensor:
@@ -112,3 +121,9 @@ class ControlVariates(Correction):
         old, share = coordinator.state["variate"], replies / coordinator.count
         new = old.add(report, alpha=share) if self.exact else old.lerp(report, share)
         coordinator.state["variate"] = new
+
+    def forget(self, coordinator: Coordinator) -> None:
+        # Nobody knows the lost term of the sum, so all the variates start a new era at zero.
+        state = coordinator.state
+        if self.exact and state.pop("variate", None) is not None:
+            state["era"] = torch.tensor(int(state.get("era", 0)) + 1)

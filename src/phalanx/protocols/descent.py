@@ -39,7 +39,10 @@ class Descent:
         if self.ascent_lr is not None and self.space.ascending is not None:
             rate = torch.full_like(self.space.start, self.lr * pace)
             rate[self.space.ascending] = self.ascent_lr * pace
-        walk = Walk(step, request, self.workload.counts(step), rate)
+        # A simulation stacks parties that took up different requests.
+        rounds = np.asarray(request.settings.get("versions", step.round))
+        counts = self.workload.counts(step.key, step.parties, step.oracle.shares.counts, rounds)
+        walk = Walk(step, request, counts, rate)
         for correction in self.corrections:
             correction.begin(walk)
         return walk

@@ -87,13 +87,17 @@ class Local(Protocol):
         """`[k]` factors with mean 1, or `None` if the parties weigh equally."""
         if self.weight_cap is None:
             return None
-        rows = replies.extras["rows"].numpy(force=True)[:, 0].clip(1).astype(float)
-        rows = rows.clip(max=self.weight_cap * np.quantile(rows, 0.5, method="lower"))
+        rows = capped(replies.extras["rows"], self.weight_cap)
         return np.asarray(rows / rows.mean())
 
     def displacement(self, coordinator: Coordinator, update: Tensor) -> Tensor:
         """Coordinator: what to subtract from the model."""
         return self.server.step(coordinator.state, update, coordinator.round, self.rounds)
+
+    def forget(self, coordinator: Coordinator, party: int) -> None:
+        """Coordinator: `party` has come back without its memory."""
+        for correction in self.descent.corrections:
+            correction.forget(coordinator)
 
     def answer(self, step: Step, request: Request) -> Arrays:
         step.refresh = request.settings["refresh"]
@@ -128,6 +132,12 @@ class Local(Protocol):
         """Makes a gradient about as long as an update, so that neither drowns the other."""
         workload = self.descent.workload
         return self.descent.lr * (1 if workload.varies else workload.steps)
+
+
+def capped(claims: Tensor, cap: float) -> Array:
+    """`[k]` counts from `[k, 1]` claims: at least 1, and at most `cap` times the median."""
+    counts = claims.numpy(force=True)[:, 0].clip(1).astype(float)
+    return np.asarray(counts.clip(max=cap * np.sort(counts)[(len(counts) - 1) // 2]))
 
 
 def scaled(replies: Replies, factors: Array) -> Replies:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from phalanx.estimators.base import Step
+from phalanx.core.random import Key
 from phalanx.kernels.jit import Indices
 from phalanx.kernels.sampling import party_streams
 
@@ -24,13 +24,18 @@ class Workload:
     def varies(self) -> bool:
         return self.fewest is not None or self.steps_per_row is not None
 
-    def counts(self, step: Step) -> Indices:
-        """`[k]`: the steps that `step.parties` take in this round."""
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The fewest and the most steps that an honest party can take."""
+        return 1 if self.steps_per_row else self.fewest or self.steps, self.steps
+
+    def counts(self, key: Key, parties: Indices, rows: Indices, rounds: int | Indices) -> Indices:
+        """`[k]`: the steps that `parties` take on the models of `rounds`, given everyone's rows."""
         if self.steps_per_row is not None:
-            wanted = step.oracle.shares.counts[step.parties] * self.steps_per_row
             # Without the slack, rounding could turn an exact 3 into 4.
-            return np.ceil(wanted * (1 - 1e-12)).clip(1, self.steps).astype(np.int64)
+            wanted = rows[parties] * self.steps_per_row * (1 - 1e-12)
+            return np.ceil(wanted).clip(1, self.steps).astype(np.int64)
         if self.fewest is None:
-            return np.full(len(step.parties), self.steps)
-        draws = party_streams(step.key.seed("steps", step.round), step.parties)
+            return np.full(len(parties), self.steps)
+        draws = party_streams(key.seed("steps"), (parties << 32) + rounds)
         return self.fewest + draws % (self.steps - self.fewest + 1)

@@ -1,0 +1,126 @@
+"""Asynchronous methods: any party, at any time, with any amount of work."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, NonNegativeFloat, PositiveInt
+
+from phalanx.compressors.base import DENSE
+from phalanx.core.errors import InputError
+from phalanx.core.settings import Fraction
+from phalanx.methods.local import LocalSgdMethod
+from phalanx.objectives.base import Space
+from phalanx.protocols.asynchronous import Buffered, Mixing, PerStep
+from phalanx.protocols.base import Protocol
+from phalanx.protocols.corrections import Correction, Proximal
+from phalanx.protocols.discounts import Discount, Polynomial
+from phalanx.protocols.plan import Plan
+from phalanx.protocols.servers import PlainServer
+
+_BUFFER = 10
+
+
+class AsynchronousMethod(LocalSgdMethod):
+    """A method whose coordinator steps as soon as it holds `cohort` updates, however stale."""
+
+    asynchronous = True
+
+    cohort: PositiveInt | None = None
+    """The buffer: how many parties' updates make a round. Default: half the parties, up to 10."""
+
+    def cohort_size(self, parties: int) -> int:
+        return self.cohort or min(-(-parties // 2), _BUFFER)
+
+    def shared(self, plan: Plan, space: Space) -> dict[str, Any]:
+        return super().shared(plan, space) | {"cohort": self.inputs(plan)}
+
+    @classmethod
+    def _unknown(cls, key: str) -> str:
+        if key in ("buffer", "buffer_size"):
+            return f"unknown key method.{key}: the buffer's size is method.cohort"
+        return super()._unknown(key)
+
+
+class ClientCentric(AsynchronousMethod):
+    """Parties send their update divided by their own number of steps."""
+
+    def protocol(self, plan: Plan, space: Space) -> Protocol:
+        return PerStep(**self.shared(plan, space))
+
+
+class AutonomousFedGm(ClientCentric):
+    """FedGM for parties that come and go as they like (Sun et al., 2024).
+
+    Updates are divided by their `K` steps, so `server.lr = K` matches FedGM's `server.lr = 1`.
+    """
+
+    name = "autonomous-fedgm"
+    default_server = "fedgm"
+
+
+class CcFedAdagrad(ClientCentric):
+    """Client-centric updates, with Adagrad at the coordinator (Sun et al., 2025)."""
+
+    name = "cc-fedadagrad"
+    default_server = "adagrad"
+
+
+class CcFedAdam(ClientCentric):
+    """Client-centric updates, with Adam at the coordinator (Sun et al., 2025)."""
+
+    name = "cc-fedadam"
+    default_server = "adam"
+
+
+class CcFedAms(ClientCentric):
+    """Client-centric updates, with AMSGrad at the coordinator (Sun et al., 2025)."""
+
+    name = "cc-fedams"
+    default_server = "amsgrad"
+
+
+class FedBuff(AsynchronousMethod):
+    """Buffered updates, discounted for staleness but not normalised (Nguyen et al., 2022)."""
+
+    name = "fedbuff"
+
+    discount: Annotated[Discount, BeforeValidator(Discount.make)] = Polynomial()
+    """The weight of a stale update: `polynomial`, `hinge` or `none`."""
+
+    def protocol(self, plan: Plan, space: Space) -> Protocol:
+        return Buffered(**self.shared(plan, space), discount=self.discount)
+
+
+class FedAsync(FedBuff):
+    """Each arriving model is mixed in at once (Xie, Koyejo and Gupta, 2019).
+
+    `x = (1 - w) x + w y`, where `w` is `alpha` times the discount.
+    """
+
+    name = "fedasync"
+
+    cohort: PositiveInt | None = None
+    """How many models are mixed in together. Default: 1. A robust aggregator needs more."""
+    alpha: Fraction = 0.6
+    """The weight of a fresh model."""
+    mu: NonNegativeFloat = 0.0
+    """Each local gradient gains `mu * (y - x)`."""
+
+    def cohort_size(self, parties: int) -> int:
+        return self.cohort or 1
+
+    def corrections(self, plan: Plan, space: Space) -> tuple[Correction, ...]:
+        return (Proximal(self.mu),) if self.mu else ()
+
+    def protocol(self, plan: Plan, space: Space) -> Protocol:
+        shared: dict[str, Any] = self.shared(plan, space) | {"server": PlainServer(lr=self.alpha)}
+        return Mixing(**shared, discount=self.discount)
+
+    def check(self, plan: Plan) -> None:
+        super().check(plan)
+        if self.server != PlainServer():
+            raise InputError("fedasync has no server optimiser; set method.alpha, or use fedbuff")
+        if plan.compressor is not DENSE:
+            raise InputError(
+                "fedasync sends whole models, which compression would ruin; fedbuff with "
+                "method.cohort = 1 sends differences"
+            )
