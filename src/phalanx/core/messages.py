@@ -67,7 +67,8 @@ class Request:
 
     def decode(self, message: Arrays, parties: Indices) -> Tensor:
         """`[k, size]`: the vectors that the stacked replies of `parties` stand for."""
-        assert self.codec is not None
+        if self.codec is None:
+            return torch.empty(len(parties), 0)
         vectors = self.codec.decompress(message, self.size)
         base = None if self.base is None else self.base_of(parties)
         return vectors if base is None else mix(vectors, 1.0, base, 1.0)
@@ -85,6 +86,11 @@ class Replies:
     """How many other parties proved themselves faulty in this exchange."""
     versions: Indices | None = None
     """Asynchronous exchanges: the round each reply answers, from the runner's own records."""
+
+    def repeated(self, parties: Indices) -> "Replies":
+        """The first reply, as if each of `parties` had sent it."""
+        first = [0] * len(parties)
+        return Replies(parties, self.vectors[first], {k: v[first] for k, v in self.extras.items()})
 
     def without(self, rows: Indices) -> "Replies":
         """These replies less the faulty ones at positions `rows`."""

@@ -12,7 +12,9 @@ from phalanx.core.settings import Settings
 from phalanx.methods import Method
 from phalanx.models import Model
 from phalanx.objectives import Objective
+from phalanx.protocols.discounts import Discount
 from phalanx.protocols.schedules import Schedule
+from phalanx.protocols.servers import Server
 from phalanx.protocols.topology import Topology
 
 FAMILIES: dict[str, type[Part]] = {
@@ -23,6 +25,8 @@ FAMILIES: dict[str, type[Part]] = {
     "objectives": Objective,
     "models": Model,
     "schedules": Schedule,
+    "servers": Server,
+    "discounts": Discount,
     "topologies": Topology,
 }
 

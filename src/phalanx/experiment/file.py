@@ -10,7 +10,7 @@ from phalanx.core.errors import InputError
 
 Table = dict[str, Any]
 
-_PATH_KEYS = {"data.train", "data.test"}
+_PATH_KEYS = {"data.train", "data.test", "clock.trace"}
 
 
 def read_experiment(path: Path | None, overrides: Sequence[str] = ()) -> Table:

@@ -1,12 +1,13 @@
 """The whole experiment file."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from phalanx.attacks.base import Attack
 from phalanx.core.errors import InputError
 from phalanx.protocols.plan import Plan, a_fifth
+from phalanx.runners.clock import Clock
 
 
 class Experiment(Plan):
@@ -16,12 +17,16 @@ class Experiment(Plan):
     """Every draw of a simulation follows from it."""
     eval_every: PositiveInt | None = None
     """Rounds between evaluations. Default: 100 evaluations for linear models, 20 for networks."""
+    eval_parties: PositiveInt | None = None
+    """`loss` and `grad_norm` cover a fixed sample of this many honest parties. Default: all of
+    them, unless they outnumber both 1000 and a round's cohort."""
     checkpoint_seconds: NonNegativeFloat = 60.0
     """Time between checkpoints. One is also written when a run ends or is interrupted."""
     output: Literal["last", "drawn"] = "last"
     """Which model the run returns. `drawn` is one of all the iterates, chosen uniformly, which
     is what the non-convex theorems bound."""
     attack: Attack | None = None
+    clock: Clock | None = None
 
     @classmethod
     def _unknown(cls, key: str) -> str:
@@ -32,6 +37,8 @@ class Experiment(Plan):
     @classmethod
     def with_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
         values = super().with_defaults(given)
+        if "clock" in given or values["method"].asynchronous:
+            values["clock"] = Clock.make(given.get("clock", {}))
         if "attack" not in given:
             return values
         attack, parties = Attack.make(given["attack"]), values["parties"]
@@ -45,6 +52,12 @@ class Experiment(Plan):
                 f"attack.count = {attackers} leaves no honest party of {parties.count}"
             )
         return values | {"attack": attack.resolve(parties.count, attackers)}
+
+    def checked(self) -> Self:
+        plan = super().checked()
+        if plan.clock is None:
+            return plan
+        return plan.replace(clock=plan.clock.resolve(plan, plan.attackers))
 
     @property
     def attackers(self) -> int:

@@ -22,6 +22,7 @@ from phalanx.protocols.plan import Parties
 from phalanx.runners.adversary import Adversary
 from phalanx.runners.neighbours import Neighbourhood
 from phalanx.runners.simulation import Simulation
+from phalanx.runners.timed import on_clock
 
 
 def run(
@@ -88,6 +89,11 @@ def prepare(experiment: Experiment, data: Loaded, options: Options) -> Training:
         checksums = [source.fingerprint() for source in (*holdings.train, *holdings.test)]
         fingerprint = f"{zlib.crc32(str(checksums).encode()):08x}"
         options = replace(options, fingerprint=fingerprint, minimum=True)
-    kind = Simulation if experiment.topology is None else Neighbourhood
-    runner = kind(experiment, holdings, key, adversary)
+    if experiment.clock is not None:
+        runner = on_clock(experiment.clock, experiment, holdings, key, adversary)
+    else:
+        kind = Simulation if experiment.topology is None else Neighbourhood
+        runner = kind(experiment, holdings, key, adversary)
+    cohort = experiment.method.cohort_size(count)
+    runner.assess_at_most(experiment.eval_parties or max(cohort, 1000))
     return Training(experiment, runner, defence, key, options)

@@ -28,6 +28,8 @@ class Method(Part):
     package = "phalanx.methods"
     robust: ClassVar[bool] = False
     """Whether it defaults to tolerating a fifth of the parties."""
+    asynchronous: ClassVar[bool] = False
+    """Whether its exchanges have a quorum, so that a simulation needs a clock."""
     default_objective: ClassVar[str] = "cross-entropy"
 
     lr: PositiveFloat | Literal["auto"] = "auto"
@@ -44,9 +46,13 @@ class Method(Part):
     def check(self, plan: "Plan") -> None:
         """Refuse, with the reason, a plan that traits alone do not rule out."""
 
+    def cohort_size(self, parties: int) -> int:
+        """How many of the parties a round hears from."""
+        return parties
+
     def inputs(self, plan: "Plan") -> int:
         """How many vectors the aggregator gets in a round when nobody is absent."""
-        return plan.parties.count
+        return self.cohort_size(plan.parties.count)
 
     def tolerated(self, plan: "Plan") -> int:
         """How many attackers the run withstands."""
@@ -54,14 +60,17 @@ class Method(Part):
 
     def guarantee(self, plan: "Plan") -> str:
         """In a plain sentence: what the run tolerates."""
-        rule, count = plan.aggregator, plan.parties.count
+        rule, count = plan.aggregator, self.cohort_size(plan.parties.count)
         defence = rule.label + (
             f" over buckets of {size}" if (size := rule.bucket_size) != 1 else ""
         )
         absent = count - rule.least_inputs(plan.parties.byzantine)
+        scope = (
+            "" if count == plan.parties.count else f" in each round, out of {plan.parties.count}"
+        )
         return (
             f"{self.label} with {defence} tolerates {self.tolerated(plan)} Byzantine of "
-            f"{count} parties; {absent} may be absent."
+            f"{count} parties{scope}; {absent} may be absent."
         )
 
     def measure(self, oracle: Oracle, space: Space, parties: Indices) -> dict[str, Array]:

@@ -27,7 +27,8 @@ class Parties(Settings):
     count: int = Field(5, gt=0, le=limits.PARTIES)
     """Everyone, attackers included. Default: 5, or one per file."""
     byzantine: NonNegativeInt = 0
-    """How many bad parties to tolerate. Default: a fifth, if the method or aggregator is robust."""
+    """How many bad parties to tolerate. Default: a fifth of those in a round, if the method or
+    aggregator is robust."""
 
 
 class Plan(Settings):
@@ -77,7 +78,8 @@ class Plan(Settings):
         fallback = default_defence(model.is_linear) if robust else Aggregator.make("mean")
         aggregator = Aggregator.make(_named(rule, fallback.table()))
         if "byzantine" not in parties.model_fields_set and (method.robust or aggregator.robust):
-            parties = parties.replace(byzantine=a_fifth(parties.count))
+            heard = min(method.cohort_size(parties.count), parties.count)
+            parties = parties.replace(byzantine=a_fifth(heard))
         topology = None
         if "topology" in given or Trait.NEIGHBOURS in method.offers():
             usual = "complete" if aggregator.robust and parties.byzantine else "ring"

@@ -7,6 +7,7 @@ import numpy as np
 import tomli_w
 
 from phalanx.report.page import Section, Table, panel, render
+from phalanx.report.participation import simulated_time, staleness
 from phalanx.report.record import Record
 from phalanx.report.topology import topology_section
 
@@ -91,6 +92,8 @@ def _settings(record: Record) -> Section:
 _SECTIONS: list[Callable[[Record], Section | None]] = [
     _results,
     _convergence,
+    simulated_time,
+    staleness,
     topology_section,
     _suspicion,
     _settings,

@@ -5,6 +5,7 @@ import torch
 
 from phalanx.aggregators.defence import Defence
 from phalanx.attacks.base import Attack, View
+from phalanx.attacks.claims import FalseCounts
 from phalanx.core.messages import Arrays, Replies, Request
 from phalanx.core.random import Key
 from phalanx.data.schema import Schema
@@ -44,6 +45,10 @@ class Adversary:
                 name: torch.cat([array, array[:1].expand(len(attackers), *array.shape[1:])])
                 for name, array in extras.items()
             }
+        if isinstance(self.attack, FalseCounts):
+            extras = self.attack.misstate(extras, len(attackers))
+        if request.codec is None:
+            return Replies(asked, request.decode({}, asked), extras)
         # Attackers alone in a cohort work from what they would have sent.
         seen = honest if own is None or len(own) < len(asked) else own
         view = View(seen, own, attackers, request, self.key, self.state, self.defence)

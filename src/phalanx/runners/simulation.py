@@ -1,6 +1,7 @@
 """The in-process runner: every party is a row of one stack."""
 
 import numpy as np
+import torch
 
 from phalanx.core.memory import nest, unnest
 from phalanx.core.messages import Arrays, Replies, Request, Statement
@@ -27,6 +28,8 @@ class Simulation(Runner):
         # Attackers that ignore their own data need not compute anything.
         idle = adversary is not None and not adversary.attack.trains
         self.site = Site(plan, holdings, self.honest if idle else self.everyone, key, poison)
+        self.assessed = self.honest
+        """The parties on whose rows the loss is measured."""
         self._working = self.site.hosted
         self._asked = self.everyone
         self._last = Request("", 0)
@@ -38,6 +41,10 @@ class Simulation(Runner):
             working = asked[asked <= working[-1]]
         self._asked, self._working = asked, working
         self._count_down(request, asked)
+        if not len(working):
+            # Only idle attackers are asked. The party whose rows the first one reuses answers for
+            # them, so that they have something to go by, and keeps no state from it.
+            working = asked[:1] % len(self.honest)
         message = self.site.answer(request, working)
         for array in message.values():
             self.bytes_up += array.nbytes // len(working) * len(asked)
@@ -45,6 +52,9 @@ class Simulation(Runner):
         replies = Replies(working, request.decode(message, working), extras)
         if self.adversary is None:
             return replies
+        if not len(self._working):
+            self.site.memory.open(working)
+            replies = replies.repeated(asked)
         return self.adversary.corrupt(request, replies, asked)
 
     def _count_down(self, request: Request, asked: Indices) -> None:
@@ -53,7 +63,8 @@ class Simulation(Runner):
         for array in request.arrays.values():
             receivers = len(asked)
             for sent in last.arrays.values():
-                if sent is array:
+                # A checkpoint keeps values but not identities.
+                if sent is array or (last.name == "restored" and torch.equal(sent, array)):
                     had = last.parties
                     receivers = 0 if had is None else len(np.setdiff1d(asked, had, True))
             if receivers:
@@ -63,14 +74,30 @@ class Simulation(Runner):
         self.site.memory.commit(self._working if parties is self._asked else parties)
 
     def survey(self, request: Request) -> list[Statement]:
-        return self.site.survey(request, self.honest)
+        if request.name != "evaluate" or self.assessed is self.honest:
+            return self.site.survey(request, self.honest)
+        [statement] = self.site.survey(request, self.assessed)
+        samples = self.site.oracle.samples * len(self.honest) // len(self.site.hosted)
+        statement.arrays["samples"] = torch.tensor(samples)
+        return [statement]
+
+    def assess_at_most(self, count: int) -> None:
+        """Measure the loss on a fixed sample of the honest parties, if there are more."""
+        if count < len(self.honest):
+            rng = self.site.key.generator("assessed")
+            self.assessed = np.sort(rng.choice(len(self.honest), count, replace=False))
 
     def snapshot(self) -> Arrays:
         attack = {} if self.adversary is None else self.adversary.state
-        return super().snapshot() | nest(site=self.site.snapshot(), attack=attack)
+        last = self._last
+        asked = {} if last.parties is None else {"asked": torch.from_numpy(last.parties)}
+        groups = nest(site=self.site.snapshot(), attack=attack, sent=last.arrays)
+        return super().snapshot() | groups | asked
 
     def restore(self, snapshot: Arrays) -> None:
         super().restore(snapshot)
         self.site.restore(unnest(snapshot, "site"))
+        asked = snapshot["asked"].numpy(force=True) if "asked" in snapshot else None
+        self._last = Request("restored", 0, unnest(snapshot, "sent"), parties=asked)
         if self.adversary is not None:
             self.adversary.state = unnest(snapshot, "attack")
