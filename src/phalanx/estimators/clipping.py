@@ -1,0 +1,190 @@
+"""Sums of per-row gradients, each clipped. No row can affect another row's term.
+
+A row whose gradient is not finite adds nothing, since a NaN in the sum would betray it.
+"""
+
+import math
+import secrets
+import warnings
+from abc import ABC, abstractmethod
+from itertools import pairwise
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+from torch.func import functional_call
+
+from phalanx.core.random import seeded
+from phalanx.kernels import private
+from phalanx.kernels.bridge import empty, to_array, to_tensor
+from phalanx.kernels.jit import Indices
+from phalanx.models.backprop import Looped, Pass
+from phalanx.models.layered import Layer, Layered
+from phalanx.objectives.linear import LinearOracle
+from phalanx.objectives.network import NetworkOracle
+
+_TINY = 1e-30
+"""Added to squared norms, so that one that underflows cannot hide a large partner."""
+_CHUNK_VALUES = 8_000_000
+
+
+def clip_factors(squares: Tensor, clip: float) -> Tensor:
+    """What brings vectors of these squared norms within `clip`; 0 for a non-finite one."""
+    return (clip / squares.sqrt().clamp(min=clip)).nan_to_num_(0.0)
+
+
+def clipped(vectors: Tensor, clip: float) -> Tensor:
+    """`[k, d]` vectors, each shortened to norm `clip` if it is longer, or zero if not finite."""
+    squares = torch.linalg.vector_norm(vectors, dim=1, dtype=torch.float64).square()
+    return (vectors * clip_factors(squares, clip).to(vectors)[:, None]).nan_to_num_(0.0, 0.0, 0.0)
+
+
+class Clipper(ABC):
+    def __init__(self, oracle: NetworkOracle, clip: float) -> None:
+        self.oracle, self.clip = oracle, clip
+
+    @abstractmethod
+    def sums(self, points: Tensor, rows: Indices, offsets: Indices) -> Tensor:
+        """`[k, d]`: for party `i`, the sum over `rows[offsets[i] : offsets[i + 1]]`."""
+
+
+class LinearClipper(Clipper):
+    """A linear model's row gradient is as long as the row times the loss's slope."""
+
+    def __init__(self, oracle: LinearOracle, clip: float) -> None:
+        super().__init__(oracle, clip)
+        shares = oracle.shares
+        if sparse.issparse(shares.features):
+            squares = shares.features.astype(np.float64).power(2).sum(axis=1)
+        else:
+            flat = shares.features.reshape(shares.stored, -1)
+            squares = np.einsum("ij,ij->i", flat, flat, dtype=np.float64)
+        squares += max(len(oracle.model.parameters) - 1, _TINY)
+        self._problem = (
+            shares.matrix,
+            shares.labels,
+            oracle.output_count,
+            oracle.loss.kernel,
+            squares,
+        )
+
+    def sums(self, points: Tensor, rows: Indices, offsets: Indices) -> Tensor:
+        stack = np.atleast_2d(to_array(points))
+        out = np.zeros((len(offsets) - 1, stack.shape[1]), stack.dtype)
+        private.clipped_sums(self._problem, rows, offsets, stack, self.clip, out)
+        return to_tensor(out)
+
+
+class LayeredClipper(Clipper):
+    """The same holds layer by layer, so no row's gradient is ever formed (Goodfellow, 2015)."""
+
+    def sums(self, points: Tensor, rows: Indices, offsets: Indices) -> Tensor:
+        oracle, sizes = self.oracle, np.diff(offsets)
+        assert isinstance(oracle.engine, Layered)
+        out = empty(points, len(sizes), points.shape[-1])
+        if not len(rows):
+            return out.zero_()
+        real = np.arange(sizes.max()) < sizes[:, None]
+        padded = np.full(real.shape, rows[0])
+        padded[real] = rows
+        counted = torch.from_numpy(real).to(points.device)
+        work = Pass(
+            len(sizes),
+            lambda part: oracle.inputs(padded[part]),
+            lambda outputs, part: oracle.loss.slopes(outputs, oracle.shares.targets(padded[part])),
+            rows=real.shape[1],
+        )
+        layers = []
+        for part, layer, inputs, slopes in oracle.engine.sweep(points, work):
+            layers.append((layer, inputs, slopes))
+            if layer.start == 0:
+                self._write(layers, counted[part], out[part])
+                layers = []
+        return out
+
+    def _write(self, layers: list[tuple[Layer, Tensor, Tensor]], real: Tensor, out: Tensor) -> None:
+        squares = real.new_zeros(real.shape, dtype=out.dtype)
+        for layer, inputs, slopes in layers:
+            squares.addcmul_(_squares(inputs) + layer.has_bias, _squares(slopes))
+        factors = clip_factors(squares, self.clip).mul_(real).unsqueeze(-1)
+        finite = bool(squares.isfinite().all())
+        for layer, inputs, slopes in layers:
+            if not finite:
+                inputs, slopes = inputs.nan_to_num(), slopes.nan_to_num()
+            slopes = slopes * factors
+            layer.weight(out).baddbmm_(slopes.mT, inputs, beta=0)
+            if layer.has_bias:
+                layer.bias(out).copy_(slopes.sum(dim=1))
+
+
+def _squares(values: Tensor) -> Tensor:
+    squares: Tensor = torch.linalg.vector_norm(values, dim=-1).square_().add_(_TINY)
+    return squares
+
+
+class GeneralClipper(Clipper):
+    """Runs any module and loss on each row alone: mapped over the rows, or else in a loop."""
+
+    def __init__(self, oracle: NetworkOracle, clip: float) -> None:
+        super().__init__(oracle, clip)
+        model = oracle.model
+        self._chunk = max(_CHUNK_VALUES // (model.size + 100 * math.prod(model.shape)), 1)
+        # The trial uses no real row, so the choice says nothing about the data.
+        inputs = torch.zeros(2, *model.shape, dtype=model.input_dtype, device=model.device)
+        labels = torch.zeros_like(oracle.shares.targets(np.zeros(2, np.int64)))
+        self._gradients = self._mapped
+        try:
+            with warnings.catch_warnings(action="error"):
+                self._mapped(model.start, inputs, labels)
+        except Exception:  # such as a recurrent layer, or control flow that depends on the data
+            self._gradients = self._looped
+
+    def sums(self, points: Tensor, rows: Indices, offsets: Indices) -> Tensor:
+        oracle = self.oracle
+        out = points.new_zeros(len(offsets) - 1, points.shape[-1])
+        for i, (first, stop) in enumerate(pairwise(offsets)):
+            point = points if points.ndim == 1 else points[i]
+            for start in range(first, stop, self._chunk):
+                chunk = rows[start : min(start + self._chunk, stop)]
+                pieces = self._gradients(point, oracle.inputs(chunk), oracle.shares.targets(chunk))
+                squares = torch.stack([_squares(piece) for piece in pieces]).sum(dim=0)
+                if not squares.isfinite().all():
+                    pieces = [piece.nan_to_num() for piece in pieces]
+                factors = clip_factors(squares, self.clip)
+                out[i] += torch.cat([factors @ piece for piece in pieces])
+        return out
+
+    def _mapped(self, point: Tensor, inputs: Tensor, labels: Tensor) -> list[Tensor]:
+        """`[b, size]` pieces of the rows' gradients, in the order of a point."""
+        model = self.oracle.model
+        module = model.module.train()
+
+        def loss(weights: dict[str, Tensor], row: Tensor, label: Tensor) -> Tensor:
+            outputs = functional_call(module, weights, row[None])
+            return self.oracle.loss.values(outputs[None], label[None, None]).sum()
+
+        per_row = torch.vmap(torch.func.grad(loss), (None, 0, 0), randomness="different")
+        with seeded(secrets.randbits(63), model.device):
+            gradients = per_row(model.split(point), inputs, labels)
+        return [gradient.reshape(len(inputs), -1) for gradient in gradients.values()]
+
+    def _looped(self, point: Tensor, inputs: Tensor, labels: Tensor) -> list[Tensor]:
+        out = empty(point, len(inputs), len(point))
+        work = Pass(
+            len(inputs),
+            lambda part: inputs[part, None],
+            lambda outputs, part: self.oracle.loss.slopes(outputs, labels[part, None]),
+            np.array([secrets.randbits(63) for _ in inputs]),
+        )
+        Looped(self.oracle.model).gradients(point, work, out)
+        return [out]
+
+
+def clipper_for(oracle: NetworkOracle, clip: float) -> Clipper:
+    if isinstance(oracle, LinearOracle):
+        return LinearClipper(oracle, clip)
+    # A user's loss might compare the rows of a batch, so it only ever sees one.
+    if isinstance(oracle.engine, Layered) and oracle.loss.kernel is not None:
+        return LayeredClipper(oracle, clip)
+    return GeneralClipper(oracle, clip)
