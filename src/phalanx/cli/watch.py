@@ -37,6 +37,8 @@ def watch(training: Training) -> None:
     except KeyboardInterrupt:
         typer.echo(f"Interrupted. Continue with --resume --out {folder.path}", err=True)
         raise typer.Exit(130) from None
+    if summary["status"] == "budget-spent":
+        typer.echo("Stopped early: the privacy budget is spent.")
     typer.echo(f"{summary['rounds']:,} rounds in {summary['train_seconds']:.3g} s")
     for name, value in summary["final"].items():
         typer.echo(f"  {name:<24}{value:.10g}")

@@ -24,6 +24,10 @@ class DivergenceError(RunError):
     """The model or the parties' replies grew without bound."""
 
 
+class BudgetSpent(RunError):
+    """The privacy budget allows no further round. The run ends with the model that it has."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of an error message: the nearest known word, or else all of them.
 

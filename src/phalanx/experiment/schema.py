@@ -7,6 +7,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from phalanx.attacks.base import Attack
 from phalanx.core.errors import InputError
 from phalanx.protocols.plan import Plan, a_fifth
+from phalanx.protocols.private.rules import has_secret_cohorts
+from phalanx.protocols.private.statement import private_guarantee
 from phalanx.runners.clock import Clock
 
 
@@ -57,6 +59,8 @@ class Experiment(Plan):
         plan = super().checked()
         if plan.clock is None:
             return plan
+        if has_secret_cohorts(plan):
+            raise InputError("[clock] would report the cohorts, which [privacy] keeps secret here")
         return plan.replace(clock=plan.clock.resolve(plan, plan.attackers))
 
     @property
@@ -69,7 +73,7 @@ class Experiment(Plan):
 
     def guarantee(self) -> str:
         """In plain words: what the run tolerates, and whether the attack stays within that."""
-        text = self.method.guarantee(self)
+        text = self.method.guarantee(self) if self.privacy is None else private_guarantee(self)
         if self.attack is None:
             return text
         outside = ", which is outside the guarantee" if self.attackers > self.tolerated else ""

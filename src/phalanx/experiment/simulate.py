@@ -21,6 +21,7 @@ from phalanx.experiment.training import Options, Row, Training
 from phalanx.protocols.plan import Parties
 from phalanx.runners.adversary import Adversary
 from phalanx.runners.neighbours import Neighbourhood
+from phalanx.runners.private import keep_ledger
 from phalanx.runners.simulation import Simulation
 from phalanx.runners.timed import on_clock
 
@@ -85,15 +86,19 @@ def prepare(experiment: Experiment, data: Loaded, options: Options) -> Training:
     adversary = None
     if experiment.attack is not None and experiment.attackers:
         adversary = Adversary(experiment.attack, count, defence, key)
-    if options.folder is not None:
+    privacy = experiment.privacy
+    # A checksum would tell whether a given row was among the data.
+    if options.folder is not None and not (privacy and privacy.noisy):
         checksums = [source.fingerprint() for source in (*holdings.train, *holdings.test)]
         fingerprint = f"{zlib.crc32(str(checksums).encode()):08x}"
-        options = replace(options, fingerprint=fingerprint, minimum=True)
+        options = replace(options, fingerprint=fingerprint, minimum=privacy is None)
     if experiment.clock is not None:
         runner = on_clock(experiment.clock, experiment, holdings, key, adversary)
     else:
         kind = Simulation if experiment.topology is None else Neighbourhood
         runner = kind(experiment, holdings, key, adversary)
+    if options.folder is not None:
+        keep_ledger(runner.site, options.folder.path)
     cohort = experiment.method.cohort_size(count)
     runner.assess_at_most(experiment.eval_parties or max(cohort, 1000))
     return Training(experiment, runner, defence, key, options)

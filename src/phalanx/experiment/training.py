@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from phalanx.aggregators.defence import Defence
-from phalanx.core.errors import DivergenceError, InputError, RunError
+from phalanx.core.errors import BudgetSpent, DivergenceError, InputError, RunError
 from phalanx.core.memory import nest, unnest
 from phalanx.core.random import Key
 from phalanx.experiment.checkpoint import Checkpoint
@@ -56,7 +56,8 @@ class Training:
         self, experiment: Experiment, runner: Runner, defence: Defence, key: Key, options: Options
     ) -> None:
         self.runner, self.options = runner, options
-        self.agreement = set_up(experiment, runner, defence, key)
+        folder = None if options.folder is None else options.folder.path
+        self.agreement = set_up(experiment, runner, defence, key, folder)
         assert isinstance(self.agreement.plan, Experiment)
         self.experiment = self.agreement.plan
         self.coordinator = self.agreement.coordinator
@@ -96,7 +97,11 @@ class Training:
         stop = self._evaluate()
         while not (stop or interrupted.is_set() or coordinator.round >= experiment.rounds):
             due = min((coordinator.round // every + 1) * every, experiment.rounds)
-            self._advance(min(due, self._draw()), interrupted)
+            try:
+                self._advance(min(due, self._draw()), interrupted)
+            except BudgetSpent:
+                self._evaluate()
+                return "budget-spent"
             if coordinator.round == due or interrupted.is_set():
                 stop = self._evaluate()
             if self.options.progress is not None:
@@ -142,6 +147,7 @@ class Training:
             "seconds": self.stopwatch.seconds,
             **metrics,
             **self.agreement.protocol.metrics(coordinator),
+            **coordinator.metrics(),
         }
         repeated = bool(history) and history[-1]["round"] == coordinator.round
         history[len(history) - repeated :] = [row]
@@ -194,7 +200,7 @@ class Training:
         counters = {"round", "sample_gradients", "seconds", "bytes_up", "bytes_down"}
         last = self.history[-1] if self.history else {}
         extras: dict[str, Any] = {}
-        if experiment.output == "drawn" and status in ("finished", "stopped"):
+        if experiment.output == "drawn" and status in ("finished", "stopped", "budget-spent"):
             self._draw()
             extras["drawn_round"] = adopt_drawn(coordinator)
             metrics, self._details = evaluate(coordinator)
@@ -212,7 +218,7 @@ class Training:
             "within_guarantee": experiment.attackers <= experiment.tolerated,
             "final": {name: value for name, value in last.items() if name not in counters},
             **extras,
-            "suspicion": coordinator.suspicion.table(),
+            **coordinator.details(),
             **self._details,
             **self.agreement.protocol.details(coordinator),
             **self.runner.details(),

@@ -1,5 +1,7 @@
 """What the coordinator half of every protocol works with."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -101,6 +103,14 @@ class Coordinator:
         if self.space.project is not None:
             self.space.project(point)
         self.state["point"] = point
+
+    def metrics(self) -> dict[str, float]:
+        """Further columns for `metrics.csv`."""
+        return {}
+
+    def details(self) -> dict[str, Any]:
+        """Further JSON for `summary.json`."""
+        return {"suspicion": self.suspicion.table()}
 
     def snapshot(self) -> Arrays:
         """All state, for a checkpoint."""

@@ -20,11 +20,14 @@ def evaluate(coordinator: Coordinator) -> tuple[dict[str, float], dict[str, Any]
     state = coordinator.state
     model: Arrays = {name: state[name] for name in ("point", "buffers") if name in state}
     statements = coordinator.channel.survey(Request("evaluate", coordinator.round, model))
-    metrics = {
-        "sample_gradients": sum(int(statement.arrays["samples"]) for statement in statements),
-        "loss": float(_mean(statements, "loss")),
-        "grad_norm": float(_mean(statements, "gradient").norm()),
+    metrics: dict[str, float] = {
+        "sample_gradients": sum(int(statement.arrays["samples"]) for statement in statements)
     }
+    # Private parties withhold these.
+    if all("loss" in statement.arrays for statement in statements):
+        metrics["loss"] = float(_mean(statements, "loss"))
+    if all("gradient" in statement.arrays for statement in statements):
+        metrics["grad_norm"] = float(_mean(statements, "gradient").norm())
     tests = coordinator.channel.survey(Request("test", coordinator.round, model))
     if not tests:
         return metrics, {}

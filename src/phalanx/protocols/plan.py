@@ -15,7 +15,9 @@ from phalanx.core.settings import Settings
 from phalanx.data.settings import DataSettings
 from phalanx.models.base import Model
 from phalanx.objectives.base import Objective
+from phalanx.privacy.settings import Privacy
 from phalanx.protocols.method import Method
+from phalanx.protocols.private.rules import checked_private, maskable_attackers
 from phalanx.protocols.topology import Topology
 
 
@@ -48,6 +50,7 @@ class Plan(Settings):
     aggregator: Aggregator
     compressor: Compressor
     topology: Topology | None = None
+    privacy: Privacy | None = None
 
     @classmethod
     def make(cls, spec: Any) -> Self:
@@ -65,7 +68,8 @@ class Plan(Settings):
         """Turn each table into its part, choosing each default in the light of those before."""
         data = DataSettings.make(given.get("data", {}))
         model = Model.make(_named(given.get("model"), "logistic"))
-        default = "byz-vr-marina" if model.is_linear else "br-sgdm"
+        privacy = Privacy.optional(given.get("privacy"))
+        default = "byz-vr-marina" if model.is_linear and privacy is None else "br-sgdm"
         method = Method.make(_named(given.get("method"), default))
         objective = Objective.make(_named(given.get("objective"), method.default_objective))
         compressor = Compressor.make(given.get("compressor", DENSE))
@@ -79,7 +83,8 @@ class Plan(Settings):
         aggregator = Aggregator.make(_named(rule, fallback.table()))
         if "byzantine" not in parties.model_fields_set and (method.robust or aggregator.robust):
             heard = min(method.cohort_size(parties.count), parties.count)
-            parties = parties.replace(byzantine=a_fifth(heard))
+            most = maskable_attackers(heard) if privacy and privacy.secure_aggregation else heard
+            parties = parties.replace(byzantine=min(a_fifth(heard), most))
         topology = None
         if "topology" in given or Trait.NEIGHBOURS in method.offers():
             usual = "complete" if aggregator.robust and parties.byzantine else "ring"
@@ -95,6 +100,7 @@ class Plan(Settings):
             "aggregator": aggregator,
             "compressor": DENSE if type(compressor) is Dense else compressor,
             "topology": topology,
+            "privacy": privacy,
         }
 
     def checked(self) -> Self:
@@ -111,6 +117,8 @@ class Plan(Settings):
             for trait in sorted(part.needs() - offered, key=str):
                 raise InputError(f"{part.label} needs {trait.value}{self._way_out(trait)}")
         self.method.check(self)
+        if self.privacy is not None:
+            return checked_private(self, self.privacy)
         inputs = self.method.inputs(self)
         return self.replace(aggregator=self.aggregator.resolve(inputs, self.parties.byzantine))
 

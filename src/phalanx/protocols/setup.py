@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from phalanx.models.flat import FlatModel
 from phalanx.protocols.base import Protocol
 from phalanx.protocols.coordinator import Coordinator
 from phalanx.protocols.plan import Plan
+from phalanx.protocols.private.rules import check_model, run_name
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,13 @@ class Agreement:
     coordinator: Coordinator
 
 
-def set_up(plan: Plan, channel: Channel, defence: Defence, key: Key) -> Agreement:
-    """Three surveys: `summarise` the rows, `measure` them once encoded, and `start`."""
+def set_up(
+    plan: Plan, channel: Channel, defence: Defence, key: Key, folder: Path | None = None
+) -> Agreement:
+    """Three surveys: `summarise` the rows, `measure` them once encoded, and `start`.
+
+    A coordinator that adds privacy noise keeps its ledger in `folder`.
+    """
     statements = channel.survey(Request("summarise", 0))
     train, test = (
         [Summary.make(summary) for statement in statements for summary in statement.settings[name]]
@@ -49,23 +56,36 @@ def set_up(plan: Plan, channel: Channel, defence: Defence, key: Key) -> Agreemen
     _check_size(plan, space.start)
     model.check_batch_size(plan.method.batch_size)
 
-    statements = channel.survey(Request("measure", 0, {}, {"schema": schema.table(), "seed": seed}))
+    settings: dict[str, Any] = {"schema": schema.table(), "seed": seed}
+    if plan.privacy is not None:
+        check_model(model)
+        settings["run"] = run_name(key)
+    statements = channel.survey(Request("measure", 0, {}, settings))
     measured = {
         name: np.concatenate([statement.arrays[name].numpy() for statement in statements])
         for name in statements[0].arrays
     }
     parties = plan.parties
     facts = Facts(measured, parties.byzantine, parties.count, len(space.start), plan.rounds)
+    given, changes = plan, {}
+    if given.privacy is not None and given.privacy.noisy:
+        from phalanx.protocols.private.noise import calibrated  # needs the privacy extra
+
+        plan = calibrated(plan, facts)
+        changes["privacy"] = _changes(given.privacy, plan.privacy or given.privacy)
     method, objective = plan.method.resolve(plan, facts), plan.objective.resolve(facts)
-    changes = {
-        "method": _changes(plan.method, method),
-        "objective": _changes(plan.objective, objective),
-    }
+    changes["method"] = _changes(given.method, method)
+    changes["objective"] = _changes(given.objective, objective)
     channel.survey(Request("start", 0, {}, changes))
 
     plan = plan.replace(method=method, objective=objective)
     space = objective.space(model, schema)
-    coordinator = Coordinator(channel, defence, space, model.start_buffers, parties.count, key)
+    if plan.privacy is None:
+        coordinator = Coordinator(channel, defence, space, model.start_buffers, parties.count, key)
+    else:
+        from phalanx.protocols.private.coordinator import PrivateCoordinator
+
+        coordinator = PrivateCoordinator(plan, channel, defence, space, key, folder)
     return Agreement(plan, schema, facts, model, method.protocol(plan, space), coordinator)
 
 

@@ -14,8 +14,10 @@ from phalanx.data.schema import Schema
 from phalanx.data.shares import Shares
 from phalanx.estimators.base import Step
 from phalanx.kernels.jit import Indices
+from phalanx.privacy.terms import Terms
 from phalanx.protocols.evaluation import test_statements
 from phalanx.protocols.plan import Plan
+from phalanx.protocols.private.floor import guard_for
 from phalanx.protocols.setup import build_model
 
 
@@ -33,6 +35,7 @@ class Site:
         key: Key,
         poison: Callable[[Shares, Schema], Shares] | None = None,
         score_bins: int | None = None,
+        terms: Terms | None = None,
     ) -> None:
         self.plan, self.holdings, self.hosted, self.key = plan, holdings, hosted, key
         self.memory = Memory(hosted)
@@ -40,9 +43,16 @@ class Site:
         """Set by a runner that can carry a serverless method."""
         self._poison = poison
         self._score_bins = score_bins
+        self.guard = guard_for(self, terms)
+        """In a private run, it decides what leaves."""
 
     def answer(self, request: Request, parties: Indices) -> Arrays:
         """The stacked replies of `parties` in a round. Their state awaits `memory.commit`."""
+        if self.guard is None:
+            return self._answer(request, parties)
+        return self.guard.answer(request, parties, self._answer)
+
+    def _answer(self, request: Request, parties: Indices) -> Arrays:
         self.memory.open(parties)
         step = Step(self.oracle, self.memory, self.key, parties, request.round, peers=self.peers)
         buffers = request.arrays.get("buffers")
@@ -55,6 +65,11 @@ class Site:
 
     def survey(self, request: Request, parties: Indices) -> list[Statement]:
         """Answer a question of set-up or evaluation on behalf of `parties`."""
+        if self.guard is None:
+            return self._survey(request, parties)
+        return self.guard.survey(request, parties, self._survey)
+
+    def _survey(self, request: Request, parties: Indices) -> list[Statement]:
         questions = {
             "summarise": self._summarise,
             "measure": self._measure,
@@ -120,8 +135,11 @@ class Site:
     def snapshot(self) -> Arrays:
         """All committed state, for a checkpoint."""
         counters = {"samples": torch.tensor(self.oracle.samples)}
-        return nest(memory=self.memory.snapshot(), counters=counters)
+        guard = {} if self.guard is None else self.guard.snapshot()
+        return nest(memory=self.memory.snapshot(), counters=counters, guard=guard)
 
     def restore(self, snapshot: Arrays) -> None:
+        if self.guard is not None:
+            self.guard.restore(unnest(snapshot, "guard"))
         self.memory.restore(unnest(snapshot, "memory"))
         self.oracle.samples = int(snapshot["counters/samples"])

@@ -8,6 +8,7 @@ import tomli_w
 
 from phalanx.report.page import Section, Table, panel, render
 from phalanx.report.participation import simulated_time, staleness
+from phalanx.report.privacy import privacy_section
 from phalanx.report.record import Record
 from phalanx.report.topology import topology_section
 
@@ -27,7 +28,9 @@ def render_run(path: Path) -> str:
     """The page for the run folder at `path`."""
     record = Record.read(path)
     summary = record.summary
-    outcome = f"{summary['status'].capitalize()} after {summary['rounds']:,} rounds."
+    outcome = (
+        f"{summary['status'].replace('-', ' ').capitalize()} after {summary['rounds']:,} rounds."
+    )
     lead = [outcome, *filter(None, [summary.get("message"), summary["guarantee"]])]
     if "drawn_round" in summary:
         lead.append(f"The model and its results are those of round {summary['drawn_round']:,}.")
@@ -92,6 +95,7 @@ def _settings(record: Record) -> Section:
 _SECTIONS: list[Callable[[Record], Section | None]] = [
     _results,
     _convergence,
+    privacy_section,
     simulated_time,
     staleness,
     topology_section,

@@ -12,6 +12,7 @@ from phalanx.protocols.plan import Plan
 from phalanx.protocols.site import Site
 from phalanx.runners.adversary import Adversary
 from phalanx.runners.base import Runner
+from phalanx.runners.private import simulated_terms
 
 
 class Simulation(Runner):
@@ -25,9 +26,12 @@ class Simulation(Runner):
         self.adversary = adversary
         self.honest = self.everyone if adversary is None else self.everyone[: adversary.first]
         poison = None if adversary is None else adversary.poison
-        # Attackers that ignore their own data need not compute anything.
-        idle = adversary is not None and not adversary.attack.trains
-        self.site = Site(plan, holdings, self.honest if idle else self.everyone, key, poison)
+        # Attackers that ignore their own data need not compute anything, unless they have masks
+        # and budgets to keep up.
+        idle = adversary is not None and not adversary.attack.trains and plan.privacy is None
+        terms = None if plan.privacy is None else simulated_terms(adversary)
+        hosted = self.honest if idle else self.everyone
+        self.site = Site(plan, holdings, hosted, key, poison, terms=terms)
         self.assessed = self.honest
         """The parties on whose rows the loss is measured."""
         self._working = self.site.hosted
