@@ -30,8 +30,8 @@ class Privacy(Settings):
     delta: float = Field(USUAL_DELTA, ge=1e-10, lt=1)
     """It must be below 1 / rows at every party, or below 1 / parties if the unit is a party."""
     clip: float | None = Field(None, ge=LEAST_CLIP, le=1e6)
-    """The largest norm of one row's gradient, or of one party's update. Default: 1, or less for a
-    party's local steps when the noise is large."""
+    """The largest norm of one row's gradient, or of one party's update. Default: 1; for the update
+    of a party's local steps, 0.5 or less as the noise grows."""
     noise_multiplier: float | None = Field(None, ge=LEAST_NOISE, le=MOST_NOISE)
     """The noise's deviation over the sensitivity. Default: the least with which the budget lasts
     for all the rounds. With less, the run stops early."""

@@ -16,9 +16,10 @@ from phalanx.protocols.private.rules import steps_per_round
 _AMPLE_NOISE = 1.5
 """Batches so large that they need more noise than this gain little more accuracy."""
 _LARGEST_DEFAULT_BATCH = 1024
-_DRIFT = {True: 0.25, False: 0.08}
+_DRIFT = {True: 0.3, False: 0.2}
 """How far the whole run's noise may move each weight of a linear model, and of a network."""
-_LONGEST_STEP = {True: 1.0, False: 0.5}
+_LONGEST_STEP = 0.5
+_LONGEST_WITH_MOMENTUM = {True: 2.0, False: 1.0}
 _LOCAL_LR = 0.1
 
 
@@ -114,7 +115,10 @@ def _with_step_sizes(plan: Plan) -> Plan:
     total = deviation(unit) / divisor(unit) * math.sqrt(max(plan.rounds, 1) * cost(plan))
     if privacy.noise_at == "party":
         total /= math.sqrt(plan.method.inputs(plan))
-    stride = min(_DRIFT[linear] / total, _LONGEST_STEP[linear])
+    smoothed = getattr(plan.method, "momentum", 0) >= 0.5
+    stride = min(
+        _DRIFT[linear] / total, _LONGEST_WITH_MOMENTUM[linear] if smoothed else _LONGEST_STEP
+    )
     if privacy.unit == "party" and hasattr(plan.method, "local_steps"):
         clip, lr = privacy.clip or max(_rounded(stride), LEAST_CLIP), _LOCAL_LR
     else:
