@@ -11,8 +11,8 @@ from typing import Any
 import phalanx
 from benchmarks.harness import data_path, print_table
 
-DEFENCES: dict[str, dict[str, Any] | None] = {
-    "default": None,
+DEFENCES: dict[str, dict[str, Any]] = {
+    "caf": {"name": "caf", "bucket_size": 1},
     "mean": {"name": "mean"},
     "nnm, trimmed-mean": {"name": "trimmed-mean", "pre": ["nnm"], "bucket_size": 1},
     "buckets, geometric-median": {"name": "geometric-median", "bucket_size": 2},
