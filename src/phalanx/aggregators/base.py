@@ -1,6 +1,7 @@
 """The `[aggregator]` table."""
 
 from abc import abstractmethod
+from bisect import bisect_right
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import BeforeValidator, PositiveInt
@@ -10,6 +11,7 @@ from phalanx.aggregators.cloud import Cloud, cloud_of
 from phalanx.aggregators.pre import Bucketing, PreAggregator
 from phalanx.core.errors import InputError
 from phalanx.core.parts import Part
+from phalanx.kernels.fused import Fused
 from phalanx.kernels.jit import Indices
 
 
@@ -28,6 +30,8 @@ class Aggregator(Part):
     section = "aggregator"
     package = "phalanx.aggregators"
     robust: ClassVar[bool] = True
+    remembers: ClassVar[bool] = False
+    """Whether it uses `Context.previous`."""
 
     bucket_size: PositiveInt | None = None
     """Average random groups of this many vectors; 1 turns bucketing off. The default is 2 where
@@ -52,12 +56,16 @@ class Aggregator(Part):
         least = self.least_inputs(byzantine)
         return count if least == 1 else max(count - 1, 0) // (least - 1)
 
+    def most_tolerated(self, count: int, byzantine: int) -> int:
+        """How many bad ones, up to `byzantine`, `count` inputs tolerate; -1 if they are too few."""
+        return bisect_right(range(byzantine + 1), count, key=self.least_inputs) - 1
+
     def resolve(self, count: int, byzantine: int) -> "Aggregator":
         """These settings for `count` parties, with defaults filled in; refuses too few."""
         largest, least = self.largest_bucket(count, byzantine), self.least_inputs(byzantine)
         if largest == 0:
-            most = max((f for f in range(count) if self.largest_bucket(count, f)), default=None)
-            advice = "use more parties" if most is None else f"{count} tolerate at most {most}"
+            most = self.most_tolerated(count, byzantine)
+            advice = "use more parties" if most < 0 else f"{count} tolerate at most {most}"
             raise InputError(
                 f"{self.label} needs at least {least} parties to tolerate {byzantine} Byzantine, "
                 f"but there are {count}; {advice}"
@@ -81,6 +89,14 @@ class Aggregator(Part):
         """The bucket size in training when none is asked for."""
         return min(2, largest) if self.robust and byzantine and not self.pre else 1
 
+    def describe(self) -> str:
+        """The rule and what comes before it, in words."""
+        buckets = f"buckets of {self.bucket_size}"
+        names = [buckets if isinstance(step, Bucketing) else step.label for step in self.steps()]
+        if not names:
+            return self.label
+        return f"{self.label} {'over' if names == [buckets] else 'after'} {', then '.join(names)}"
+
     def steps(self) -> tuple[PreAggregator, ...]:
         """`pre`, with bucketing in its place."""
         placed = any(isinstance(step, Bucketing) for step in self.pre)
@@ -91,25 +107,29 @@ class Context(NamedTuple):
     """What a rule may know besides its inputs."""
 
     previous: Tensor | None = None
-    """Its last result, if it `remembers`."""
+    """Its last result."""
     parties: Indices | None = None
     """Whose vectors the inputs are; `None` if nobody is missing."""
-
-
-NO_CONTEXT = Context()
 
 
 class CloudRule(Aggregator):
     """A rule written on a `Cloud`, so that it shares passes and distances with the steps before."""
 
-    remembers: ClassVar[bool] = False
-
     @abstractmethod
     def combine(self, cloud: Cloud, byzantine: int, context: Context) -> Tensor:
         """`aggregate`, for inputs that may not have been formed yet."""
 
+    def fuse(self, count: int, bucket_size: int, byzantine: int) -> Fused | None:
+        """Bucketing and `combine` as one kernel, if there is one."""
+        return None
+
     def aggregate(self, vectors: Tensor, byzantine: int) -> Tensor:
-        return self.combine(cloud_of(vectors), byzantine, NO_CONTEXT)
+        return self.combine(cloud_of(vectors), byzantine, Context())
+
+
+def a_fifth(count: int) -> int:
+    """The default number of bad parties: at least one, given three or more."""
+    return max(count // 5, int(count >= 3))
 
 
 def default_defence(linear: bool) -> Aggregator:

@@ -31,15 +31,18 @@ class CenteredClipping(CloudRule):
     """Where to begin when there is no last aggregate: the coordinate-wise `median`, or `zero`."""
 
     def combine(self, cloud: Cloud, byzantine: int, context: Context) -> Tensor:
-        point = context.previous
-        if point is None:
-            point = cloud.median() if self.start == "median" else cloud.origin()
-        for _ in range(self.iterations):
-            gaps = cloud.squared_distances(point)
+        point, gaps = context.previous, None
+        if point is None and self.start == "zero":
+            point, gaps = cloud.origin(), cloud.squared_lengths()
+        elif point is None:
+            point = cloud.median()
+        for step in range(self.iterations):
+            if step or gaps is None:
+                gaps = cloud.squared_distances(point)
             reach = self.radius * self.radius if self.radius else np.sort(gaps)[-1 - byzantine]
-            if (self.radius or not byzantine) and gaps.max() <= reach:  # A fixed point.
-                return cloud.blend(np.full(cloud.count, 1 / cloud.count))
-            last, point = point, cloud.blend(clipping_factors(gaps, reach) / cloud.count, point)
+            weights = clipping_factors(gaps, reach)
+            weights /= cloud.count
+            last, point = point, cloud.blend(weights, point)
             if self.tolerance and float(point.dist(last)) <= self.tolerance * reach**0.5:
                 break
         return point

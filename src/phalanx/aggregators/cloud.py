@@ -10,9 +10,11 @@ from phalanx.kernels.jit import Array, Indices
 from phalanx.kernels.sampling import permutation
 
 
-def cloud_of(vectors: Tensor) -> "Cloud":
-    """The cloud of `[n, d]` float32 or float64 vectors, which it leaves unchanged."""
-    return CpuCloud(mixing.plain(to_array(vectors))) if vectors.is_cpu else Cloud(vectors)
+def cloud_of(vectors: Tensor, owned: bool = False) -> "Cloud":
+    """The cloud of `[n, d]` float32 or float64 vectors, which only an owner may overwrite."""
+    if not vectors.is_cpu:
+        return Cloud(vectors)
+    return CpuCloud(mixing.plain(to_array(vectors)), owned, True)
 
 
 class Cloud:
@@ -22,13 +24,18 @@ class Cloud:
     returns a cloud uses up this one.
     """
 
-    __slots__ = ("_gram", "_source", "_vectors", "count")
+    __slots__ = ("_gram", "_lengths", "_source", "_vectors", "count")
 
     def __init__(self, vectors: Tensor) -> None:
         self._vectors, self.count = vectors, len(vectors)
         self._gram: Array | None = None
+        self._lengths: Array | None = None
         self._source: tuple[Indices, Array] | None = None
         """For means of neighbours: their groups, and the Gram matrix before mixing."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._vectors.dtype
 
     def vectors(self) -> Tensor:
         """`[count, d]`. Do not change them."""
@@ -79,6 +86,12 @@ class Cloud:
         """`[count, count]` squared distances."""
         return gram.pairwise(self.gram())
 
+    def squared_lengths(self) -> Array:
+        """`[count]`. Do not change them."""
+        if self._lengths is None:
+            self._lengths = self.squared_distances(None)
+        return self._lengths
+
     def squared_distances(self, point: Tensor | None) -> Array:
         """`[count]`: from each row to a `[d]` point, or to the origin."""
         gaps = self._vectors if point is None else self._vectors - point
@@ -90,7 +103,7 @@ class Cloud:
 
     def row(self, index: int) -> Tensor:
         """`[d]`: a copy of one row."""
-        return self.mean_of(np.array([index]))
+        return self._vectors[index].clone()
 
     def mean_of(self, rows: Indices) -> Tensor:
         """`[d]`: the mean of some rows."""
@@ -137,21 +150,25 @@ def nearest(distances: Array, count: int) -> Indices:
 class CpuCloud(Cloud):
     """The same operations as kernels, on rows that are formed as they are read."""
 
-    __slots__ = ("_owned", "_rows")
+    __slots__ = ("_owned", "_rows", "_stored")
 
-    def __init__(self, rows: mixing.Rows, owned: bool = False) -> None:
-        """If the stored vectors are `owned`, they may be overwritten."""
-        self._rows, self._owned, self.count = rows, owned, len(rows[1])
-        self._gram = self._source = None
+    def __init__(self, rows: mixing.Rows, owned: bool = False, stored: bool = False) -> None:
+        """Vectors that are `owned` may be overwritten. Rows that are `stored` are the vectors."""
+        self._rows, self._owned, self._stored, self.count = rows, owned, stored, len(rows[1])
+        self._gram = self._source = self._lengths = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self._rows[0].itemsize == 4 else torch.float64
 
     def vectors(self) -> Tensor:
-        vectors, members, shares = self._rows
-        if members is not mixing.plain(vectors)[1] or (shares != 1).any():
+        if not self._stored:
             self._store()
         return to_tensor(self._rows[0])
 
     def _store(self) -> None:
-        self._rows, self._owned = mixing.plain(mixing.materialise(self._rows, self._owned)), True
+        self._rows = mixing.plain(mixing.materialise(self._rows, self._owned))
+        self._owned = self._stored = True
 
     def _unmixed(self) -> mixing.Rows:
         """The rows, with one member each.
@@ -172,17 +189,18 @@ class CpuCloud(Cloud):
         return CpuCloud((vectors, members, shares * factors[:, None]), self._owned)
 
     def bucketed(self, size: int, seed: int) -> Cloud:
-        vectors, members, shares = self._unmixed()
-        shape = (-(-self.count // size), size)
-        into, parts = np.empty(shape, np.int64), np.empty(shape)
-        mixing.draw_buckets(members, shares, seed, into, parts)
-        return CpuCloud((vectors, into, parts), self._owned)
+        shares = mixing.bucket_shares(self.count, size)
+        return self._grouped(mixing.draw_buckets(seed, self.count, shares), shares)
 
     def _means(self, groups: Indices) -> Cloud:
+        # Sorted, equal groups have equal means to the bit.
+        return self._grouped(np.sort(groups), np.full(groups.shape, 1 / groups.shape[1]))
+
+    def _grouped(self, groups: Indices, parts: Array) -> Cloud:
         vectors, members, shares = self._unmixed()
-        groups = np.sort(groups)  # Equal groups then have equal means, to the bit.
-        rows = vectors, members[:, 0][groups], shares[:, 0][groups] / groups.shape[1]
-        return CpuCloud(rows, self._owned)
+        if not self._stored:
+            groups, parts = members[:, 0][groups], shares[:, 0][groups] * parts
+        return CpuCloud((vectors, groups, parts), self._owned)
 
     def _centred_gram(self) -> Array:
         products = gram.centred_gram(self._rows, -1)
@@ -193,6 +211,11 @@ class CpuCloud(Cloud):
 
     def squared_distances(self, point: Tensor | None) -> Array:
         return mixing.squared_distances(self._rows, _contiguous(point))
+
+    def row(self, index: int) -> Tensor:
+        if self._stored:
+            return to_tensor(self._rows[0][index].copy())
+        return self.mean_of(np.array([index]))
 
     def origin(self) -> Tensor:
         return to_tensor(np.zeros(self._rows[0].shape[1], self._rows[0].dtype))

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from phalanx.aggregators.base import Aggregator, CloudRule, Context
 from phalanx.aggregators.cloud import Cloud
-from phalanx.kernels import rows
+from phalanx.kernels import fused, rows
 
 
 class Mean(Aggregator):
@@ -33,6 +33,9 @@ class Median(CloudRule):
     def combine(self, cloud: Cloud, byzantine: int, context: Context) -> Tensor:
         return cloud.median()
 
+    def fuse(self, count: int, bucket_size: int, byzantine: int) -> fused.Fused:
+        return fused.middle_mean(count, bucket_size, (count - 1) // bucket_size // 2)
+
 
 class TrimmedMean(CloudRule):
     """Each coordinate's mean without its `f` smallest and `f` largest values (Yin et al., 2018)."""
@@ -41,6 +44,9 @@ class TrimmedMean(CloudRule):
 
     def combine(self, cloud: Cloud, byzantine: int, context: Context) -> Tensor:
         return cloud.middle_mean(byzantine)
+
+    def fuse(self, count: int, bucket_size: int, byzantine: int) -> fused.Fused:
+        return fused.middle_mean(count, bucket_size, byzantine)
 
 
 class MeaMed(CloudRule):

@@ -1,23 +1,25 @@
 """An aggregator at work: the screen, the steps before the rule, and the rule."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from phalanx.aggregators.base import NO_CONTEXT, Aggregator, CloudRule, Context
+from phalanx.aggregators.base import Aggregator, CloudRule, Context
 from phalanx.aggregators.cloud import Cloud, cloud_of
 from phalanx.core.errors import RunError
 from phalanx.core.messages import Arrays
 from phalanx.core.random import Key
-from phalanx.kernels import rows
+from phalanx.kernels import fused, rows
+from phalanx.kernels.bridge import to_array, to_tensor
 from phalanx.kernels.jit import Indices
 
 # A squared norm this far below the type's maximum leaves room for sums of squared distances.
-_LIMITS = {dtype: torch.finfo(dtype).max * 1e-6 for dtype in (torch.float32, torch.float64)}
+LIMITS = {dtype: torch.finfo(dtype).max * 1e-6 for dtype in (torch.float32, torch.float64)}
 
 
 def screen(vectors: Tensor) -> Indices:
     """The rows of `[n, d]` vectors that are non-finite, or so large that sums would overflow."""
-    return rows.oversized_rows(vectors, _LIMITS[vectors.dtype])
+    return rows.oversized_rows(vectors, LIMITS[vectors.dtype])
 
 
 class Defence:
@@ -29,12 +31,13 @@ class Defence:
         """The fewest vectors that a round needs."""
         self.state: Arrays = {}
         """What a rule remembers between rounds; it is checkpointed."""
+        self.buckets = (aggregator.bucket_size or 1) > 1
         self._bucket_sizes: dict[tuple[int, int], int] = {}
         self._steps = [step.apply for step in aggregator.steps()]
         # A subclass of a built-in rule may replace `aggregate`, which must then be called.
-        shares_cloud = type(aggregator).aggregate is CloudRule.aggregate
-        self._rule = aggregator if shares_cloud and isinstance(aggregator, CloudRule) else None
-        self._remembers = self._rule is not None and self._rule.remembers
+        self.shares_cloud = type(aggregator).aggregate is CloudRule.aggregate
+        self._rule = aggregator if self.shares_cloud and isinstance(aggregator, CloudRule) else None
+        self._fused: dict[tuple[tuple[int, ...], int], fused.Fused | None] = {}
 
     def aggregate(
         self,
@@ -49,31 +52,39 @@ class Defence:
         Each of the `faulty` parties already rejected counts as one of the tolerated. A protocol
         that aggregates several quantities in a round gives each its own `slot`.
         """
-        if self._rule is None and not self._steps:
-            byzantine = max(self.byzantine - faulty, 0)
-            self._bucket_size(vectors.shape[0], byzantine)
-            return self.aggregator.aggregate(vectors, byzantine)
-        return self.combine(cloud_of(vectors), round, faulty, slot, parties)
-
-    def combine(
-        self, cloud: Cloud, round: int, faulty: int, slot: str, parties: Indices | None
-    ) -> Tensor:
-        """`aggregate`, for vectors that are already a cloud."""
         byzantine = self.byzantine - faulty if faulty < self.byzantine else 0
+        seed = self.key.seed("buckets", round) if self.buckets else 0
+        if self._rule is None:
+            if not self._steps and vectors.shape[0] >= self.least:
+                return self.aggregator.aggregate(vectors, byzantine)
+        elif vectors.is_cpu:
+            array = to_array(vectors)
+            if (shape := (array.shape, byzantine)) not in self._fused:
+                self._fused[shape] = self._fuse(self._rule, len(array), array.size, byzantine)
+            if shortcut := self._fused[shape]:
+                out = np.empty(array.shape[1], array.dtype)
+                if shortcut(np.ascontiguousarray(array), seed, out):
+                    return to_tensor(out)
+        context = Context(self.state.get(f"previous:{slot}"), parties)
+        result = self.apply(cloud_of(vectors), byzantine, seed, context)
+        if self.aggregator.remembers:
+            self.state[f"previous:{slot}"] = result
+        return result
+
+    def apply(self, cloud: Cloud, byzantine: int, seed: int, context: Context) -> Tensor:
+        """The steps and the rule, for a caller that keeps the key and the state itself."""
         count = cloud.count
         size = self._bucket_sizes.get((count, byzantine)) or self._bucket_size(count, byzantine)
-        seed = self.key.seed("buckets", round) if size > 1 else 0
-        for apply in self._steps:
-            cloud = apply(cloud, byzantine, size, seed)
+        for step in self._steps:
+            cloud = step(cloud, byzantine, size, seed)
         if self._rule is None:
             return self.aggregator.aggregate(cloud.vectors(), byzantine)
-        if self._remembers:
-            name = f"previous:{slot}"
-            context = Context(self.state.get(name), parties)
-            result = self.state[name] = self._rule.combine(cloud, byzantine, context)
-            return result
-        whole = parties is None or parties[-1] < count
-        return self._rule.combine(cloud, byzantine, NO_CONTEXT if whole else Context(None, parties))
+        return self._rule.combine(cloud, byzantine, context)
+
+    def _fuse(self, rule: CloudRule, count: int, values: int, byzantine: int) -> fused.Fused | None:
+        if rule.pre or count > fused.MOST_ROWS or values > fused.MOST_VALUES:
+            return None
+        return rule.fuse(count, self._bucket_size(count, byzantine), byzantine)
 
     def _bucket_size(self, count: int, byzantine: int) -> int:
         """The configured size, or a smaller one if that would leave the rule too few inputs."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from phalanx.aggregators.base import CloudRule, Context
 from phalanx.aggregators.cloud import Cloud
-from phalanx.kernels import gram
+from phalanx.kernels import fused, gram
 
 _MOST_FOR_GRAM = 256
 """With more inputs, a few passes over them cost less than their Gram matrix."""
@@ -31,6 +31,9 @@ class GeometricMedian(CloudRule):
         if cloud.count > _MOST_FOR_GRAM:
             return self._by_passes(cloud)
         return cloud.blend(gram.weiszfeld(cloud.gram(), self.iterations, self.tolerance))
+
+    def fuse(self, count: int, bucket_size: int, byzantine: int) -> fused.Fused:
+        return fused.geometric_median(count, bucket_size, self.iterations, self.tolerance)
 
     def _by_passes(self, cloud: Cloud) -> Tensor:
         point = cloud.median()

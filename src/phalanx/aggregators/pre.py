@@ -7,14 +7,16 @@ from pydantic import PositiveFloat
 
 from phalanx.aggregators.cloud import Cloud
 from phalanx.core.parts import Part
-from phalanx.kernels.jit import Array
+from phalanx.kernels.jit import Array, kernel
 
 
+@kernel
 def clipping_factors(squared_lengths: Array, squared_radius: float) -> Array:
     """What to multiply vectors by so that none is longer than the radius."""
     factors = np.ones(len(squared_lengths))
-    long = squared_lengths > squared_radius
-    factors[long] = squared_radius**0.5 / np.sqrt(squared_lengths[long])
+    for i, square in enumerate(squared_lengths):
+        if square > squared_radius:
+            factors[i] = np.sqrt(squared_radius) / np.sqrt(square)
     return factors
 
 
@@ -56,7 +58,7 @@ class Clipping(PreAggregator):
     """The longest that an input may be."""
 
     def apply(self, cloud: Cloud, byzantine: int, bucket_size: int, seed: int) -> Cloud:
-        lengths = cloud.squared_distances(None)
+        lengths = cloud.squared_lengths()
         return cloud.scaled(clipping_factors(lengths, self.radius * self.radius))
 
 
@@ -69,5 +71,5 @@ class Arc(PreAggregator):
         clipped = 2 * byzantine * (cloud.count - byzantine) // cloud.count
         if clipped <= 0:
             return cloud
-        lengths = cloud.squared_distances(None)
+        lengths = cloud.squared_lengths()
         return cloud.scaled(clipping_factors(lengths, np.sort(lengths)[-1 - clipped]))

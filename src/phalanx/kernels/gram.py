@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from phalanx.kernels.jit import Array, Indices, inline, kernel
+from phalanx.kernels.jit import Array, Indices, inline, kernel, leaf, prefetch, threaded
 from phalanx.kernels.lanes import (
     BLOCK_BYTES,
+    LINE_BYTES,
     REGISTER_BYTES,
     load_register,
     load_whole,
@@ -17,6 +18,7 @@ from phalanx.kernels.threads import over_columns
 
 _TILE_BYTES = 2048
 """Of each row. Products are summed in the rows' type within a tile, and in float64 across."""
+_TILE_LINES = _TILE_BYTES // LINE_BYTES
 _PANEL = 96
 """Rows of a tile that stay in cache together."""
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 7, 16
@@ -28,7 +30,7 @@ def centred_gram(rows: Rows, centre: int) -> Array:
     vectors, members, _ = rows
     count, size = len(members), vectors.shape[1]
     # Each span has a matrix of its own, so spans are wide enough to dwarf it.
-    parts = over_columns(_centred_gram, members.size, size, *rows, centre, least=5 * count)
+    parts = over_columns(centred_gram_span, members.size, size, *rows, centre, least=5 * count)
     for part in parts[1:]:
         parts[0] += part
     return parts[0]
@@ -56,7 +58,7 @@ def _guess_centre(vectors: Array, members: Indices, shares: Array) -> int:
     return best * row_step
 
 
-@inline
+@leaf
 def _add_products(tile: Array, width: int, i: int, j: int, gram: Array) -> None:
     """Add the products of rows `i..i+2` with rows `j..j+2`, in nine registers."""
     s00 = s01 = s02 = s10 = s11 = s12 = s20 = s21 = s22 = zero_register(tile)
@@ -78,8 +80,8 @@ def _add_products(tile: Array, width: int, i: int, j: int, gram: Array) -> None:
             gram[i + down, j + across] += sums[down][across]
 
 
-@kernel
-def _centred_gram(
+@threaded
+def centred_gram_span(
     vectors: Array, members: Indices, shares: Array, centre: int, start: int, stop: int
 ) -> Array:
     count, step = len(members), BLOCK_BYTES // vectors.itemsize
@@ -89,6 +91,8 @@ def _centred_gram(
     # The spare columns keep the rows from sharing cache sets; the last row holds the centre.
     tile = np.zeros((count + 3, most + step // 4), vectors.dtype)
     gram = np.zeros((count, count))
+    lines, line = len(vectors) * _TILE_LINES * (stop - start > most), LINE_BYTES // vectors.itemsize
+    burst = min(18 * lines // (count * (count + 3)) + 1, _TILE_LINES)
     for first in range(start, stop, most):
         width = min(most, stop - first)
         for t in range(0, width, step):
@@ -97,17 +101,26 @@ def _centred_gram(
             for t in range(0, width, step):
                 value = block(vectors, members, shares, i, first + t)
                 store_whole(tile, i, t, value - load_whole(tile, count + 2, t))
+        fetched = 0
         for panel in range(0, count, _PANEL):
             for i in range(panel, count, 3):
                 for j in range(panel, min(panel + _PANEL, i + 1), 3):
                     _add_products(tile, width, i, j, gram)
+                    # Fetch the next tile a little at a time, behind the arithmetic.
+                    for ahead in range(fetched, min(fetched + burst, lines)):
+                        row, column = (
+                            ahead // _TILE_LINES,
+                            first + most + ahead % _TILE_LINES * line,
+                        )
+                        prefetch(vectors, row * vectors.shape[1] + column)
+                    fetched += burst
     for i in range(count):
         for j in range(i):
             gram[j, i] = gram[i, j]
     return gram
 
 
-@inline
+@leaf
 def _majority_radius(gram: Array) -> float:
     """The least squared distance from the centre within which most of the rows lie."""
     radius = np.inf

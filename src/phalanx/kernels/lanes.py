@@ -17,6 +17,7 @@ from numba.extending import intrinsic, models, overload, register_model
 BLOCK_BYTES = 256
 """A block is several registers wide, which hides the latency of each."""
 REGISTER_BYTES = 32
+LINE_BYTES = 64
 
 Lanes = Any
 _FLAGS = ("contract",)

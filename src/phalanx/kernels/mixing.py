@@ -8,8 +8,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from phalanx.kernels.jit import Array, Indices, inline, kernel
-from phalanx.kernels.lanes import BLOCK_BYTES, Lanes, load, store, total, zero_block
+from phalanx.kernels.jit import Array, Indices, kernel, leaf, prefetch, threaded
+from phalanx.kernels.lanes import BLOCK_BYTES, LINE_BYTES, Lanes, load, store, total, zero_block
 from phalanx.kernels.sampling import permutation
 from phalanx.kernels.threads import over_columns
 
@@ -31,7 +31,7 @@ def _identity(count: int) -> tuple[Indices, Array]:
     return np.arange(count).reshape(-1, 1), np.ones((count, 1))
 
 
-@inline
+@leaf
 def block(vectors: Array, members: Indices, shares: Array, row: int, column: int) -> Lanes:
     """One block of one row."""
     value = load(vectors, members[row, 0], column) * shares[row, 0]
@@ -40,20 +40,23 @@ def block(vectors: Array, members: Indices, shares: Array, row: int, column: int
     return value
 
 
-@kernel
-def draw_buckets(members: Indices, shares: Array, seed: int, into: Indices, parts: Array) -> None:
-    """Fill `into` and `parts` with the members and shares of random buckets of unmixed rows.
+@lru_cache(maxsize=64)
+def bucket_shares(count: int, size: int) -> Array:
+    """The shares of `count` rows in buckets of `size`. A short last bucket is padded with zeros."""
+    filled = np.arange(-(-count // size) * size).reshape(-1, size) < count
+    shares: Array = filled / filled.sum(axis=1, keepdims=True)
+    return shares
 
-    The last bucket may be short; it is padded with shares of zero.
-    """
-    count, size = len(members), into.shape[1]
+
+@kernel
+def draw_buckets(seed: int, count: int, shares: Array) -> Indices:
+    """Random members to go with `bucket_shares`. Buckets of one keep their order."""
+    members, size = np.empty(shares.shape, np.int64), shares.shape[1]
     order = permutation(seed, count)
-    for bucket in range(len(into)):
-        filled = min(size, count - bucket * size)
+    for bucket in range(len(members)):
         for j in range(size):
-            row = order[bucket * size + min(j, filled - 1)]
-            into[bucket, j] = members[row, 0]
-            parts[bucket, j] = shares[row, 0] / filled if j < filled else 0.0
+            members[bucket, j] = order[min(bucket * size + j, count - 1)] if size > 1 else bucket
+    return members
 
 
 def materialise(rows: Rows, in_place: bool) -> Array:
@@ -65,7 +68,7 @@ def materialise(rows: Rows, in_place: bool) -> Array:
     return out
 
 
-@kernel
+@threaded
 def _materialise(
     vectors: Array, members: Indices, shares: Array, out: Array, start: int, stop: int
 ) -> None:
@@ -86,7 +89,7 @@ def squared_distances(rows: Rows, point: Array | None) -> Array:
     return sum(parts[1:], parts[0])
 
 
-@kernel
+@threaded
 def _squared_distances(
     vectors: Array, members: Indices, shares: Array, point: Array, start: int, stop: int
 ) -> Array:
@@ -111,14 +114,14 @@ def blend(rows: Rows, weights: Array, point: Array | None) -> Array:
     rows blend to exactly themselves.
     """
     vectors, members, _ = rows
-    out = np.empty((1, vectors.shape[1]), vectors.dtype)
+    out = np.empty(vectors.shape[1], vectors.dtype)
     origin = vectors[:0] if point is None else point[None]
-    over_columns(_blend, members.size, vectors.shape[1], *rows, weights, origin, out)
-    return out[0]  # type: ignore[no-any-return]
+    over_columns(blend_span, members.size, vectors.shape[1], *rows, weights, origin, out)
+    return out
 
 
-@kernel
-def _blend(
+@threaded
+def blend_span(
     vectors: Array,
     members: Indices,
     shares: Array,
@@ -128,23 +131,18 @@ def _blend(
     start: int,
     stop: int,
 ) -> None:
-    step, strip = BLOCK_BYTES // vectors.itemsize, _STRIP_BYTES // 2 // vectors.itemsize
-    heaviest = 0
+    step, result, heaviest = BLOCK_BYTES // vectors.itemsize, out[None], 0
     for i in range(len(weights)):
         heaviest = i if weights[i] > weights[heaviest] else heaviest
-    work = np.empty((2, min(strip, stop - start + step)), vectors.dtype)  # the point; the sum
-    for first in range(start, stop, strip):
-        columns = range(first, min(first + strip, stop), step)
-        for column in columns:
-            if len(point):
-                store(work, 0, column - first, load(point, 0, column))
-            else:
-                store(work, 0, column - first, block(vectors, members, shares, heaviest, column))
-            store(work, 1, column - first, zero_block(vectors))
+    for column in range(start, stop, step):
+        if len(point):
+            anchor = load(point, 0, column)
+        else:
+            anchor = block(vectors, members, shares, heaviest, column)
+        offset = zero_block(vectors)
         for i in range(len(members)):
             if weights[i] != 0:
-                for column in columns:
-                    gap = block(vectors, members, shares, i, column) - load(work, 0, column - first)
-                    store(work, 1, column - first, load(work, 1, column - first) + gap * weights[i])
-        for column in columns:
-            store(out, 0, column, load(work, 0, column - first) + load(work, 1, column - first))
+                for ahead in range(2 * step, 3 * step, LINE_BYTES // vectors.itemsize):
+                    prefetch(vectors, members[i, 0] * vectors.shape[1] + column + ahead)
+                offset += (block(vectors, members, shares, i, column) - anchor) * weights[i]
+        store(result, 0, column, anchor + offset)

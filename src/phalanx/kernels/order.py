@@ -7,10 +7,12 @@ import numpy as np
 from torch import Tensor
 
 from phalanx.kernels.bridge import to_array, to_tensor
-from phalanx.kernels.jit import Array, Indices, inline, kernel, prefetch
+from phalanx.kernels.jit import Array, Indices, leaf, prefetch, threaded
 from phalanx.kernels.lanes import (
     BLOCK_BYTES,
+    LINE_BYTES,
     Lanes,
+    load,
     load_whole,
     store,
     store_whole,
@@ -22,8 +24,7 @@ from phalanx.kernels.threads import over_columns
 
 MOST_ROWS = 2048
 """A network for more rows takes longer to build than an ordinary sort takes to run."""
-_LINE_BYTES = 64
-_LINES = BLOCK_BYTES // _LINE_BYTES
+_LINES = BLOCK_BYTES // LINE_BYTES
 
 
 def middle_mean(vectors: Tensor, drop: int) -> Tensor:
@@ -46,10 +47,19 @@ def central_mean(rows: Rows, drop: int, by_distance: bool) -> Array:
     """
     vectors, members, shares = rows
     size = vectors.shape[1]
-    network = _network(len(members), 0 if by_distance else drop)
+    pairs = network(len(members), 0 if by_distance else drop)
     out = np.empty(size, vectors.dtype)
     over_columns(
-        _central_mean, members.size, size, vectors, members, shares, network, drop, by_distance, out
+        central_mean_span,
+        members.size,
+        size,
+        vectors,
+        members,
+        shares,
+        pairs,
+        drop,
+        by_distance,
+        out,
     )
     return out
 
@@ -76,7 +86,7 @@ def _sort(wires: list[int]) -> Iterator[tuple[int, int]]:
 
 
 @lru_cache(maxsize=64)
-def _network(count: int, drop: int) -> Array:
+def network(count: int, drop: int) -> Array:
     """A sorting network, less the comparisons that the kept ranks do not need."""
     needed, kept = set(range(drop, count - drop)), []
     for pair in reversed(list(_sort(list(range(count))))):
@@ -86,7 +96,7 @@ def _network(count: int, drop: int) -> Array:
     return np.array(kept[::-1], np.uint16).reshape(-1, 2)
 
 
-@inline
+@leaf
 def _sum_nearest(tile: Array, keep: int, middle: Lanes) -> Lanes:
     """The sum of `value - middle` over the `keep` sorted values nearest to `middle`."""
     # They are consecutive, so they hold exactly one of each class of ranks modulo `keep`.
@@ -100,12 +110,12 @@ def _sum_nearest(tile: Array, keep: int, middle: Lanes) -> Lanes:
     return result
 
 
-@kernel
-def _central_mean(
+@threaded
+def central_mean_span(
     vectors: Array,
     members: Indices,
     shares: Array,
-    network: Array,
+    pairs: Array,
     drop: int,
     by_distance: bool,
     result: Array,
@@ -114,16 +124,25 @@ def _central_mean(
 ) -> None:
     count, step, out = len(members), BLOCK_BYTES // vectors.itemsize, result[None]
     keep = count - drop if by_distance else count - 2 * drop
-    tile = np.empty((count, step), vectors.dtype)
-    lines, line = _LINES * len(vectors), _LINE_BYTES // vectors.itemsize
+    # Vectors that go into many rows are first copied to where they are aligned and stay in cache.
+    reused = members.size > 2 * len(vectors)
+    work = np.empty((count + reused * len(vectors), step), vectors.dtype)
+    tile, staged = work[:count], work[count:]
+    lines, line = _LINES * len(vectors), LINE_BYTES // vectors.itemsize
     for column in range(start, stop, step):
-        for i in range(count):
-            store_whole(tile, i, 0, block(vectors, members, shares, i, column))
-        for pair in range(len(network)):
+        if len(staged):
+            for i in range(len(vectors)):
+                store_whole(staged, i, 0, load(vectors, i, column))
+            for i in range(count):
+                store_whole(tile, i, 0, block(staged, members, shares, i, 0))
+        else:
+            for i in range(count):
+                store_whole(tile, i, 0, block(vectors, members, shares, i, column))
+        for pair in range(len(pairs)):
             if pair < lines:  # Fetch the next block of every vector while this one is sorted.
                 ahead = column + step + pair % _LINES * line
                 prefetch(vectors, pair // _LINES * vectors.shape[1] + ahead)
-            low, high = network[pair, 0], network[pair, 1]
+            low, high = pairs[pair, 0], pairs[pair, 1]
             a, b = load_whole(tile, low, 0), load_whole(tile, high, 0)
             store_whole(tile, low, 0, where_less(a, b, a, b))
             store_whole(tile, high, 0, where_less(b, a, a, b))

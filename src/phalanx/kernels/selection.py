@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from phalanx.kernels.jit import Array, Indices, inline, kernel
+from phalanx.kernels.jit import Array, Indices, kernel, leaf
 
 
 @kernel
@@ -29,7 +29,7 @@ def repeated_krum(distances: Array, ranking: Indices, byzantine: int) -> Indices
     return picked
 
 
-@inline
+@leaf
 def _keep_if_first(kept: Array, spare: int, best: Array, forced: bool) -> None:
     """Make `best` the rows `kept`, less the last `spare`, if they come first in index order."""
     wanted = -spare
@@ -77,7 +77,7 @@ def least_diameter(distances: Array, pairs: Indices, drop: int) -> Array:
     return best
 
 
-@inline
+@leaf
 def _advance(subset: Indices, count: int, position: int) -> bool:
     """Step to the next subset that differs at or before `position`; False if there is none."""
     while position >= 0 and subset[position] == count - len(subset) + position:
