@@ -8,6 +8,7 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 
 from phalanx.aggregators.defence import Defence
+from phalanx.compressors.base import DENSE, Compressor
 from phalanx.core.messages import Arrays, Request
 from phalanx.core.parts import Part
 from phalanx.core.random import Key
@@ -41,10 +42,29 @@ class Attack(Part):
 
     count: NonNegativeInt | None = None
     """How many parties attack; they are the last ones. Default: `parties.byzantine`."""
+    wire_format: bool = False
+    """Whether attackers must send what they want through the compressor, as on a network. If not,
+    they choose the decoded vector freely, as the theory allows."""
 
     @abstractmethod
     def forge(self, view: View) -> Tensor:
         """`[d]` for all the attackers to send, or `[b, d]`. Leave the view's tensors unchanged."""
+
+    def send(self, view: View) -> Tensor:
+        """What the aggregator gets from the attackers."""
+        forged = self.forge(view)
+        return self.deliver(view, forged) if self.wire_format else forged
+
+    def deliver(self, view: View, forged: Tensor) -> Tensor:
+        """`forged`, after any compression that the attackers are bound to."""
+        request, attackers = view.request, view.attackers
+        codec = request.codec
+        if not self.wire_format or not isinstance(codec, Compressor) or codec is DENSE:
+            return forged
+        wanted, base = forged.expand(len(attackers), -1), request.base_of(attackers)
+        increments = wanted.contiguous() if base is None else wanted - base
+        seed = view.key.seed(f"forgery:{request.name}", request.round)
+        return request.decode(codec.compress(increments, seed, attackers), attackers)
 
     def relabel(self, labels: Array, classes: int) -> Array | None:
         """The labels that attackers train on, if not the true ones. `classes` is 0 for numbers."""

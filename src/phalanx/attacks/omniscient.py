@@ -47,3 +47,12 @@ class SignFlip(Attack):
 
     def forge(self, view: View) -> Tensor:
         return mean_plus_deviations(view.honest, -1.0, 0.0)
+
+
+class ZeroGradient(Attack):
+    """Cancels the honest vectors, so that a plain average is zero (Zhu and Ling, 2021)."""
+
+    name = "zero-gradient"
+
+    def forge(self, view: View) -> Tensor:
+        return mean_plus_deviations(view.honest, -len(view.honest) / len(view.attackers), 0.0)
