@@ -56,7 +56,7 @@ class TopK(Sparsifier):
     A message is the K values, and their positions packed at `ceil(log2 d)` bits each.
 
     >>> top = TopK(fraction=0.5)
-    >>> top.decompress(top.compress(torch.tensor([[1.0, -4.0, 3.0, 2.0]]), 0, [0]), 4)
+    >>> top.decompress(top.compress(torch.tensor([[1.0, -4.0, 3.0, 2.0]]), 0, None), 4)
     tensor([[ 0., -4.,  3.,  0.]])
     """
 

@@ -61,7 +61,7 @@ def gather_largest(vectors: Tensor, kept: int, width: int) -> tuple[Tensor, Tens
     values = np.empty((len(array), kept), array.dtype)
     positions = np.empty((len(array), byte_count(kept, width)), np.uint8)
     _gather_largest(array, array.view(magnitudes.dtype), magnitudes, width, values, positions)
-    return beside(values, vectors), to_tensor(positions)
+    return beside(values, vectors), beside(positions, vectors)
 
 
 @kernel
