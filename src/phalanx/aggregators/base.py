@@ -134,4 +134,4 @@ def a_fifth(count: int) -> int:
 
 def default_defence(linear: bool) -> Aggregator:
     """The robust aggregator for a run that names none."""
-    return Aggregator.make("geometric-median")
+    return Aggregator.make("geometric-median" if linear else "caf")

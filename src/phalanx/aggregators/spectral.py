@@ -15,9 +15,13 @@ class Caf(CloudRule):
 
     Each pass shrinks the weights of the inputs that stick out along the top eigenvector of the
     weighted covariance. The result is the weighted mean of the pass with the least eigenvalue.
+    It buckets only when asked, because its bound is already of the best order.
     """
 
     name = "caf"
+
+    def default_bucket(self, largest: int, byzantine: int) -> int:
+        return 1
 
     def combine(self, cloud: Cloud, byzantine: int, context: Context) -> Tensor:
         gram, weights = cloud.gram(), np.ones(cloud.count)
