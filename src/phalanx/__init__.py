@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from phalanx.core.errors import DivergenceError, InputError, PhalanxError, RunError
 
 if TYPE_CHECKING:
+    from phalanx.aggregators.standalone import aggregate
     from phalanx.experiment.api import train
     from phalanx.experiment.reports import write_report
     from phalanx.experiment.result import Result
@@ -18,6 +19,7 @@ __all__ = [
     "PhalanxError",
     "Result",
     "RunError",
+    "aggregate",
     "run",
     "sweep",
     "train",
@@ -27,12 +29,13 @@ __all__ = [
 # These import PyTorch, which takes seconds, so they load on first use.
 _HOMES = {
     "Result": "phalanx.experiment.result",
+    "aggregate": "phalanx.aggregators.standalone",
     "run": "phalanx.experiment.simulate",
     "sweep": "phalanx.experiment.sweep",
     "train": "phalanx.experiment.api",
     "write_report": "phalanx.experiment.reports",
 }
-_PACKAGES = {"aggregators", "attacks", "compressors", "methods", "models", "objectives"}
+_PACKAGES = {"aggregators", "attacks", "compressors", "methods", "models", "objectives", "testing"}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,9 +4,10 @@ from typing import Any, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from phalanx.aggregators.base import a_fifth
 from phalanx.attacks.base import Attack
 from phalanx.core.errors import InputError
-from phalanx.protocols.plan import Plan, a_fifth
+from phalanx.protocols.plan import Plan
 from phalanx.protocols.private.rules import has_secret_cohorts
 from phalanx.protocols.private.statement import private_guarantee
 from phalanx.runners.clock import Clock

@@ -25,6 +25,11 @@ def kernel(function: _Function) -> _Function:
     return cast(_Function, numba.njit(cache=True, **_OPTIONS)(function))
 
 
+def threaded(function: _Function) -> _Function:
+    """Like `kernel`, but other threads may run meanwhile."""
+    return cast(_Function, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+
+
 def inline(function: _Function) -> _Function:
     """Compile `function` into the kernels that call it."""
     return cast(_Function, numba.njit(forceinline=True, **_OPTIONS)(function))

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from phalanx.kernels.bridge import empty, to_array, to_tensor
 from phalanx.kernels.jit import Array, Indices, kernel
-from phalanx.kernels.sampling import permutation
 
 _TILE = 1024
 _SMALL = 30_000
@@ -36,29 +35,6 @@ def _first_oversized(vectors: Array, limit: float, start: int) -> int:
         if not total <= limit:
             return i
     return -1
-
-
-def bucket_means(vectors: Tensor, size: int, seed: int) -> Tensor:
-    """`[ceil(n / size), d]`: the means of random groups of `size` rows; the last may be short."""
-    if not vectors.is_cpu:
-        order = torch.from_numpy(permutation(seed, len(vectors)))
-        return torch.stack([vectors[group].mean(dim=0) for group in order.split(size)])
-    array = to_array(vectors)
-    out = np.zeros((-(-len(array) // size), array.shape[1]), array.dtype)
-    _bucket_means(array, size, seed, out)
-    return to_tensor(out)
-
-
-@kernel
-def _bucket_means(vectors: Array, size: int, seed: int, result: Array) -> None:
-    order = permutation(seed, len(vectors))
-    for bucket in range(len(result)):
-        members, out = order[bucket * size : (bucket + 1) * size], result[bucket]
-        share = vectors.dtype.type(1 / len(members))
-        for member in members:
-            row = vectors[member]
-            for t in range(len(row)):
-                out[t] += share * row[t]
 
 
 def mean_plus_deviations(vectors: Tensor, factor: float, z: float) -> Tensor:

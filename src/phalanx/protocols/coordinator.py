@@ -90,7 +90,9 @@ class Coordinator:
 
     def aggregate(self, replies: Replies) -> Tensor:
         """`[d]`: the defence's answer to the screened vectors."""
-        aggregate = self.defence.aggregate(replies.vectors, self.round, replies.faulty)
+        aggregate = self.defence.aggregate(
+            replies.vectors, self.round, replies.faulty, "", replies.parties
+        )
         self.suspicion.observe(self.round, replies, aggregate)
         return aggregate
 

@@ -61,15 +61,12 @@ class Method(Part):
     def guarantee(self, plan: "Plan") -> str:
         """In a plain sentence: what the run tolerates."""
         rule, count = plan.aggregator, self.cohort_size(plan.parties.count)
-        defence = rule.label + (
-            f" over buckets of {size}" if (size := rule.bucket_size) != 1 else ""
-        )
         absent = count - rule.least_inputs(plan.parties.byzantine)
         scope = (
             "" if count == plan.parties.count else f" in each round, out of {plan.parties.count}"
         )
         return (
-            f"{self.label} with {defence} tolerates {self.tolerated(plan)} Byzantine of "
+            f"{self.label} with {rule.describe()} tolerates {self.tolerated(plan)} Byzantine of "
             f"{count} parties{scope}; {absent} may be absent."
         )
 

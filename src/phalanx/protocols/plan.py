@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 import torch
 from pydantic import Field, NonNegativeInt
 
-from phalanx.aggregators.base import Aggregator, default_defence
+from phalanx.aggregators.base import Aggregator, a_fifth, default_defence
 from phalanx.compressors.base import DENSE, Compressor, Dense
 from phalanx.core import limits
 from phalanx.core.errors import InputError
@@ -139,11 +139,6 @@ class Plan(Settings):
     @property
     def torch_dtype(self) -> torch.dtype:
         return torch.float64 if self.dtype == "float64" else torch.float32
-
-
-def a_fifth(count: int) -> int:
-    """The default number of bad parties: at least one, given three or more."""
-    return max(count // 5, int(count >= 3))
 
 
 def _named(spec: Any, default: str | dict[str, Any]) -> Any:

@@ -52,4 +52,4 @@ class Adversary:
         # Attackers alone in a cohort work from what they would have sent.
         seen = honest if own is None or len(own) < len(asked) else own
         view = View(seen, own, attackers, request, self.key, self.state, self.defence)
-        return Replies(asked, append_rows(honest, self.attack.forge(view), len(attackers)), extras)
+        return Replies(asked, append_rows(honest, self.attack.send(view), len(attackers)), extras)
