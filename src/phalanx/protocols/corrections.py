@@ -53,7 +53,8 @@ class Correction:
         """Parties: before the first step."""
 
     def direction(self, walk: Walk, points: Tensor, inner: Direction) -> Tensor:
-        """Parties: the corrected direction at `points`. It may overwrite what `inner` returns."""
+        """Parties: the corrected direction at `points`. It may overwrite what `inner` returns,
+        and must copy `points` to keep them."""
         return inner(points)
 
     def end(self, walk: Walk, update: Tensor) -> Tensor | None:
@@ -74,7 +75,8 @@ class Proximal(Correction):
     weight: float
 
     def direction(self, walk: Walk, points: Tensor, inner: Direction) -> Tensor:
-        return inner(points).add_(points - walk.current(walk.start), alpha=self.weight)
+        direction = inner(points).add_(points, alpha=self.weight)
+        return direction.sub_(walk.current(walk.start), alpha=self.weight)
 
 
 @dataclass(frozen=True)

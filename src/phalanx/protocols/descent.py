@@ -11,7 +11,9 @@ from phalanx.core.messages import Request
 from phalanx.estimators.base import Estimator, Step
 from phalanx.estimators.minibatch import Minibatch
 from phalanx.objectives.base import Space
-from phalanx.protocols.corrections import Correction, Direction, Walk
+from phalanx.objectives.unrolled import pays, unrolled
+from phalanx.kernels.bridge import empty
+from phalanx.protocols.corrections import Correction, Direction, Proximal, Walk
 from phalanx.protocols.workload import Workload
 
 
@@ -49,9 +51,26 @@ class Descent:
 
     def update(self, walk: Walk) -> Tensor:
         """`[k, d]`: where each party started, less where it ends."""
-        points = walk.start.expand(len(walk.counts), -1).clone(
-            memory_format=torch.contiguous_format
-        )
+        step, size = walk.step, self._sgd_batch_size(walk)
+        pulls = [c.weight for c in self.corrections if type(c) is Proximal]
+        linear = len(pulls) == len(self.corrections) and self.space.project is None
+        if size and linear and pays(step.oracle, walk.counts, size):
+            batches = [replace(step, index=index).draw(size) for index in range(walk.counts.max())]
+            lr = float(walk.rate)
+            return unrolled(step.oracle, walk.start, batches, walk.counts, lr, sum(pulls))
+        points = self._end_points(walk)
+        return torch.sub(walk.start, points, out=points)
+
+    def _sgd_batch_size(self, walk: Walk) -> int | None:
+        """The batch size, if the steps are plain SGD but for any corrections."""
+        if self.momentum or isinstance(walk.rate, Tensor) or type(self.estimator) is not Minibatch:
+            return None
+        return self.estimator.batch_size
+
+    def _end_points(self, walk: Walk) -> Tensor:
+        """`[k, d]`. Parties drop out of the stack as they finish."""
+        start = walk.start
+        points = empty(start, len(walk.counts), start.shape[-1]).copy_(start)
         everyone = walk.step
         moving, done = points, 0
         for count in np.unique(walk.counts):
@@ -69,18 +88,20 @@ class Descent:
                 points = moving
             done = count
         walk.step, walk.moving = everyone, None
-        return torch.sub(walk.start, points, out=points)
+        return points
 
     def _step(self, walk: Walk, points: Tensor) -> Tensor:
         """The next points, in storage that no memory holds."""
-        estimator, step, rate = self.estimator, walk.step, walk.rate
-        plain = not (self.corrections or self.momentum or isinstance(rate, Tensor))
-        if plain and type(estimator) is Minibatch and estimator.batch_size is not None:
-            step.oracle.descend(points, step.draw(estimator.batch_size), float(rate))
-        elif isinstance(rate, Tensor):
-            points = points.addcmul(self._direction(walk, points), rate, value=-1)
+        step, rate = walk.step, walk.rate
+        if not self.corrections and (size := self._sgd_batch_size(walk)):
+            step.oracle.descend(points, step.draw(size), float(rate))
         else:
-            points = points.sub(self._direction(walk, points), alpha=rate)
+            direction = self._direction(walk, points)
+            out = points if type(self.estimator) is Minibatch else empty(points, *points.shape)
+            if isinstance(rate, Tensor):
+                points = torch.addcmul(points, direction, rate, value=-1, out=out)
+            else:
+                points = torch.sub(points, direction, alpha=rate, out=out)
         if self.space.project is not None:
             self.space.project(points)
         return points
