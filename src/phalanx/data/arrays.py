@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from phalanx.core.errors import InputError
 from phalanx.data.settings import DataSettings
-from phalanx.data.source import Numbers, Source
+from phalanx.data.source import Matrix, Numbers, Source
 from phalanx.data.tables.table import Table
 from phalanx.kernels.jit import Array
 
@@ -51,6 +51,10 @@ def _from_frame(frame: Any, labels: Array | None, origin: str, declared: DataSet
 
 
 def from_pair(features: Any, labels: Any, origin: str) -> Source:
+    return Numbers(as_matrix(features, origin), _labels(labels, origin), origin)
+
+
+def as_matrix(features: Any, origin: str) -> Matrix:
     if isinstance(features, torch.Tensor) and features.layout != torch.strided:
         coo = features.detach().cpu().to_sparse_coo().coalesce()
         features = sparse.coo_array((coo.values().numpy(), tuple(coo.indices().numpy())), coo.shape)
@@ -68,7 +72,7 @@ def from_pair(features: Any, labels: Any, origin: str) -> Source:
                 raise InputError(f"{origin}: features must be numbers ({error})") from None
         if features.ndim < 2:
             raise InputError(f"{origin}: features need a row per example, got {features.shape}")
-    return Numbers(features, _labels(labels, origin), origin)
+    return features
 
 
 def _labels(given: Any, origin: str) -> Array:

@@ -77,7 +77,7 @@ def _learn(claims: Sequence[ColumnSummary], scale: Scale, liars: int) -> Column 
     """The column's encoding, or the reason why it has none."""
     if len(claims) <= liars:
         return "too few parties have it"
-    kinds = [claim.kind for claim in claims if claim.kind != "empty"]
+    kinds: list[str] = [claim.kind for claim in claims if claim.kind != "empty"]
     if not kinds:
         return "it holds no values"
     name = commonest(claim.name for claim in claims)

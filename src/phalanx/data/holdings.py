@@ -59,7 +59,7 @@ class Holdings:
             return
         rows, first = len(source.labels), 0
         least = max(_LEAST_ROWS, rows // _MOST_SUMMARIES)
-        for end in np.unique(self.starts + self.counts).tolist():
+        for end in np.union1d(self.starts + self.counts, rows).tolist():
             if end == rows or min(end - first, rows - end) >= least:
                 yield source.take(np.arange(first, end))
                 first = end

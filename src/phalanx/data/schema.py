@@ -11,7 +11,7 @@ from phalanx.core.errors import InputError, suggestion
 from phalanx.core.settings import Settings
 from phalanx.data.claims import commonest, pooled_moments, tolerable, vouched, widest
 from phalanx.data.columns import Column, agree_columns, declared_columns
-from phalanx.data.names import fold, in_order, listed, plain_label, positions
+from phalanx.data.names import fold, in_order, label_key, listed, plain_label, positions
 from phalanx.data.settings import DataSettings, Label, Scale, Task
 from phalanx.data.summary import CROWD, Summary
 from phalanx.kernels.jit import Array
@@ -51,6 +51,11 @@ class Schema(Settings):
     def class_count(self) -> int:
         """The number of classes after encoding; 0 if labels are not classes."""
         return 2 if self.positive else len(self.classes)
+
+    @property
+    def outputs(self) -> int:
+        """How many outputs a built-in model gets. Two classes, or a number, take one."""
+        return self.class_count if self.class_count > 2 else 1
 
     @property
     def class_names(self) -> tuple[Label, ...]:
@@ -155,7 +160,8 @@ def declared_schema(declared: DataSettings, task: Task) -> Schema:
             label=declared.label if isinstance(declared.label, str) else None,
             notes=[f"Only the {len(columns)} declared columns are used."],
         )
-    base = 1 if declared.index_base is None else declared.index_base
+    assert declared.features is not None
+    base: Literal[0, 1] = 0 if declared.index_base == 0 else 1
     scale = declared.scale or "none"
     return Schema(task=task, shape=(declared.features,), index_base=base, scale=scale, **labels)
 
@@ -175,7 +181,7 @@ def _agree_labels(
     if positive or len(classes) < 2:
         classes = vouched(claims, liars, _OWN_CLASSES)
     if declared.classes is not None:
-        if len(classes) == 1:
+        if len(classes) == 1 and len(set(map(label_key, declared.classes))) > 1:
             raise InputError(f"the training labels hold a single class ({listed(classes)})")
         classes = in_order(set(map(plain_label, declared.classes)))
     if len(classes) < 2 and (train or declared.classes is not None):
@@ -221,14 +227,14 @@ def _with_columns(task: Task, declared: DataSettings, **parts: Any) -> Schema:
 
 def _agree_shape(
     train: Sequence[Summary], test: Sequence[Summary], declared: DataSettings, liars: int
-) -> tuple[tuple[int, ...], int]:
+) -> tuple[tuple[int, ...], Literal[0, 1]]:
     indexed = [summary for summary in (*train, *test) if summary.lowest_index is not None]
     base = declared.index_base
     if base is None:
         # Counting from 0 costs one idle feature at worst, unless the width is declared.
         full = any(summary.shape[0] - 1 == declared.features for summary in indexed)
-        zeros = sum(summary.lowest_index == 0 for summary in indexed)
-        base = int(bool(indexed) and zeros <= (liars if full else 0))
+        zeros = max(sum(s.lowest_index == 0 for s in side) for side in (train, test))
+        base = 1 if indexed and zeros <= (liars if full else 0) else 0
     shapes = [summary.shape for summary in train if summary.lowest_index is None]
     if len(shapes) > min(liars, len(train) - 1):
         shape = commonest(shapes)

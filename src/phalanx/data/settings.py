@@ -28,7 +28,7 @@ class DataSettings(Settings):
     """One file to split, a list with one file per party, or `builtin:NAME`."""
     test: str | tuple[str, ...] | None = None
     """One file of test rows, or one per party."""
-    test_fraction: float | None = Field(None, gt=0, lt=1)
+    test_fraction: float | None = Field(default=None, gt=0, lt=1)
     """The share of rows to hold out for testing, in place of `test`."""
     split: Literal["replicate", "iid", "dirichlet"] = "iid"
     """How a single file is dealt among the honest parties."""
@@ -50,7 +50,7 @@ class DataSettings(Settings):
     """How features are scaled. Default: `standard` for tables, otherwise `none`."""
     classes: tuple[Label | bool, ...] | None = None
     """The label values, if declared rather than learned from the parties."""
-    features: int | None = Field(None, gt=0, le=limits.FEATURES)
+    features: int | None = Field(default=None, gt=0, le=limits.FEATURES)
     """The number of features, if declared rather than learned from the parties."""
     index_base: Literal[0, 1] | None = None
     """The first index of LIBSVM files. Default: 0 if any file uses it, otherwise 1."""
@@ -65,11 +65,11 @@ class DataSettings(Settings):
     """The files' format; `csv` stands for any delimiter. Default: by each file's name."""
     encoding: str | None = None
     """The encoding of text files, such as `cp1252` or `utf-16`. Default: UTF-8."""
-    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    delimiter: str | None = Field(default=None, min_length=1, max_length=1)
     """The character between cells. Default: a comma, semicolon, tab or bar, as detected."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark. Default: whichever the file's first thousand rows show."""
-    skip: NonNegativeInt | None = Field(None, lt=1000)
+    skip: NonNegativeInt | None = Field(default=None, lt=1000)
     """How many lines stand above the table. Default: any title lines."""
     header: bool | None = None
     """Whether the table's first row names its columns. Default: as that row shows."""

@@ -28,6 +28,11 @@ def hold_out_groups(
     return np.array([sides[name] for name in names])[inverse]
 
 
+def rows_by_owner(owners: Indices) -> list[Indices]:
+    """The rows of owner 0, of owner 1, and so on."""
+    return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
+
+
 def deal_evenly(rows: int, parties: int, rng: np.random.Generator) -> Indices:
     """The owner of each row, at random, in shares that differ by at most one row."""
     return rng.permutation(rows) % parties

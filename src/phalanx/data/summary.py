@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -46,7 +46,7 @@ class ColumnSummary(Settings):
     """How many numbers `mean` and `deviation` describe; 0 if they are withheld."""
     mean: _Mean = 0.0
     deviation: _Deviation = 0.0
-    categories: tuple[_Label, ...] = Field((), max_length=CATEGORIES)
+    categories: tuple[_Label, ...] = Field(default=(), max_length=CATEGORIES)
     """The commonest first."""
 
 
@@ -56,9 +56,9 @@ class Summary(Settings):
     section = "summary"
 
     rows: _Count
-    classes: tuple[_Label, ...] = Field((), max_length=limits.CLASSES)
+    classes: tuple[_Label, ...] = Field(default=(), max_length=limits.CLASSES)
 
-    shape: tuple[_Size, ...] = Field((), max_length=8)
+    shape: tuple[_Size, ...] = Field(default=(), max_length=8)
     """Of one row of numbers. For indexed rows, one more than the largest index."""
     lowest_index: Literal[0, 1] | None = None
     """Set for indexed (LIBSVM) rows: 0 if any of them uses that index."""
@@ -66,9 +66,9 @@ class Summary(Settings):
     mean: tuple[_Mean, ...] | None = None
     deviation: tuple[_Deviation, ...] | None = None
 
-    columns: tuple[ColumnSummary, ...] = Field((), max_length=COLUMNS)
+    columns: tuple[ColumnSummary, ...] = Field(default=(), max_length=COLUMNS)
     """A table's possible features."""
-    header: tuple[_Name, ...] = Field((), max_length=COLUMNS)
+    header: tuple[_Name, ...] = Field(default=(), max_length=COLUMNS)
     """The names of all a table's columns."""
     label: _Name | None = None
     verbatim: bool = False
@@ -132,7 +132,7 @@ def distinct_classes(labels: Array, origin: str) -> tuple[list[Label], list[int]
     return [plain_label(value) for value in values.tolist()], counts.tolist()
 
 
-def told_classes(labels: Array, origin: str, declared: DataSettings) -> Sequence[Label]:
+def told_classes(labels: Array, origin: str, declared: DataSettings) -> tuple[Label, ...]:
     """The classes that may be named: common ones, declared ones and plain class numbers."""
     values, counts = distinct_classes(labels, origin)
     public = positions(values, (*(declared.classes or ()), *declared.positives)) >= 0

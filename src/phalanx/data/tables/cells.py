@@ -45,6 +45,10 @@ class Cells:
             numbers = np.where(np.isin(numbers, notation.missing_numbers), math.nan, numbers)
         return cls(None if numbers is None or np.isnan(numbers).all() else numbers, codes, texts)
 
+    @property
+    def is_empty(self) -> bool:
+        return self.numbers is None and self.codes is None
+
     @cached_property
     def categories(self) -> tuple[Array | None, Sequence[Label]]:
         """Every cell as a position in a list of names, or -1, numbers included."""

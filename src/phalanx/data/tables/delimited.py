@@ -78,7 +78,7 @@ def parse(
     kept = [
         index
         for index, cells in enumerate(columns)
-        if layout.header is None or layout.header[index] or cells.texts or cells.numbers is not None
+        if layout.header is None or layout.header[index] or not cells.is_empty
     ]
     return Sheet(
         origin,

@@ -48,7 +48,9 @@ def find_layout(rows: Sequence[Row], declared: DataSettings, origin: str) -> Lay
     start = used[next((n for n, title in enumerate(titles) if not title), used.index(top))]
     body = [rows[index] for index in used if index >= start]
     length = commonest(map(len, body))
-    return Layout(start, max(_extent(row) for row in body if len(row) == length), None)
+    extent = max(_extent(row) for row in body if len(row) == length)
+    named = len(declared.columns or ())
+    return Layout(start, named if extent <= named <= length else length, None)
 
 
 def _is_header(

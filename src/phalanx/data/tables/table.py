@@ -11,6 +11,7 @@ from phalanx.data.names import fold, in_order, label_key, listed, positions
 from phalanx.data.schema import Schema
 from phalanx.data.settings import ColumnName, DataSettings, Task
 from phalanx.data.source import Matrix, checksum
+from phalanx.data.split import rows_by_owner
 from phalanx.data.summary import (
     CATEGORIES,
     CROWD,
@@ -41,6 +42,8 @@ class Table:
     """The positions whose kind was declared."""
     label: int | None
     group: int | None
+    party: str | None = None
+    """The rows' value in the party column."""
     verbatim: bool = False
 
     @classmethod
@@ -92,10 +95,11 @@ class Table:
         codes, names = _complete(self.sheet, self.sheet.position(column, "the party"), "party")
         parties = in_order(common_names(names, np.bincount(codes, minlength=len(names)), 1))
         owners = positions(names, parties)[codes[self.rows]]
-        shares = np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
         return {
-            str(label_key(name)): replace(self.take(rows), origin=f"{self.origin} ({name})")
-            for name, rows in zip(parties, shares, strict=True)
+            str(label_key(name)): replace(
+                self.take(rows), origin=f"{self.origin} ({name})", party=str(name)
+            )
+            for name, rows in zip(parties, rows_by_owner(owners), strict=True)
         }
 
     def place(self, row: int) -> str:
@@ -119,8 +123,8 @@ class Table:
         return Summary(
             rows=len(self.rows),
             classes=told_classes(self.labels, self.origin, declared) if task == "classes" else (),
-            columns=columns,
-            header=self.sheet.names,
+            columns=tuple(columns),
+            header=tuple(self.sheet.names),
             label=None if self.label is None else self.sheet.names[self.label],
             verbatim=self.verbatim,
         )
@@ -142,7 +146,9 @@ class Table:
                 unique = len(used) > CATEGORIES and 2 * len(used) > counts.sum()
                 if unique and position not in self.chosen:
                     return {"kind": "identifier"}
-                common = common_names([names[index] for index in used], counts[used].tolist())
+                common = common_names(
+                    [names[index] for index in used.tolist()], counts[used].tolist()
+                )
                 if len(common) > CATEGORIES and position not in self.chosen:
                     return {"kind": "identifier"}
                 return {"kind": kind, "categories": common[:CATEGORIES]}
@@ -184,7 +190,9 @@ def label_position(sheet: Sheet, declared: DataSettings) -> int:
         return sheet.position(declared.label, "which data.label names")
     others = (declared.group, declared.party, *declared.ignored)
     taken = {sheet.find(column) for column in others if column is not None}
-    return max(set(range(len(sheet.names))) - taken, default=0)
+    free = [position for position in range(len(sheet.names)) if position not in taken]
+    # Without a header, a trailing separator looks like one more column.
+    return max((p for p in free if sheet.headed or not sheet.columns[p].is_empty), default=0)
 
 
 def _chosen_kinds(sheet: Sheet, declared: DataSettings) -> dict[int, Kind]:
