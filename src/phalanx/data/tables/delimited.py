@@ -17,7 +17,7 @@ from phalanx.data.settings import DataSettings
 from phalanx.data.tables.cells import Cells, Sheet, check_width, numbered
 from phalanx.data.tables.layout import Layout, find_layout
 from phalanx.data.tables.notation import Notation
-from phalanx.data.tables.scan import Database, database, scan
+from phalanx.data.tables.scan import Database, Scan, database
 
 _HEAD_LINES = 1000
 _HEAD_CHARACTERS = 2**20
@@ -59,12 +59,16 @@ def parse(
         with copy.open("w", encoding="utf-8", newline="") as target:
             target.writelines(head[first:])
             shutil.copyfileobj(file, target, _HEAD_CHARACTERS)
-        notation = Notation.of(declared, chain.from_iterable(rows[layout.start :]))
+        body = [row for row in rows[layout.start :] if len(row) >= layout.width]
+        samples = [{row[index] for row in body} for index in range(layout.width)]
+        notation = Notation.of(declared, chain.from_iterable(samples))
+        query, parameters = (
+            _query(layout.width, longest + 1),
+            {"file": str(copy), "mark": delimiter},
+        )
         above = skipped + first
         try:
-            query = _query(layout.width, longest + 1)
-            numeric = [False] * layout.width
-            columns, records = scan(connection, query, [str(copy), delimiter], numeric, notation)
+            columns, records = Scan(connection, query, parameters, notation).read(samples)
         except duckdb.Error as error:
             if ragged := re.search(r"ragged record (\d+)", str(error)):
                 place = locate(int(ragged[1]), delimiter, above)
@@ -124,7 +128,7 @@ def _query(width: int, room: int) -> str:
     return f"""
         from (
             select row_number() over () - 1 as record, * from read_csv(
-                ?, delim = ?, {_DIALECT}, columns = {{{types}}}, auto_detect = false,
+                $file, delim = $mark, {_DIALECT}, columns = {{{types}}}, auto_detect = false,
                 new_line = '\\n', nullstr = chr(1), parallel = false, hive_partitioning = false
             )
         )

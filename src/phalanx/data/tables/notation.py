@@ -34,12 +34,8 @@ class Notation:
         """The declared notation, or else the decimal mark that the cells of `sample` prove."""
         decimal: str | None = declared.decimal
         if decimal is None:
-            clear = [text for text in map(_plain, set(sample)) if not _EITHER.fullmatch(text)]
-            marks = (
-                mark
-                for mark, form in _WRITTEN_WITH.items()
-                if any(mark in text and form.fullmatch(text) for text in clear)
-            )
+            cells = list(sample)
+            marks = (m for m in ".," if any(m in cell and _proves(cell, m) for cell in cells))
             decimal = next(marks, None)
         markers = list(map(plain_label, MISSING if declared.missing is None else declared.missing))
         texts = frozenset(fold(marker) for marker in ("", *markers) if isinstance(marker, str))
@@ -64,6 +60,11 @@ class Notation:
 def resembles_number(text: str) -> bool:
     """Whether a person would take `text` for a number, as with `1,234`, `(5)` or `12%`."""
     return len(text) < 40 and _NUMBER_LIKE.fullmatch(_plain(text)) is not None
+
+
+def _proves(text: str, mark: str) -> bool:
+    text = _plain(text)
+    return bool(_WRITTEN_WITH[mark].fullmatch(text)) and not _EITHER.fullmatch(text)
 
 
 def _plain(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import glob
 import re
+from itertools import chain
 from pathlib import Path
 
 import duckdb
@@ -12,19 +13,20 @@ from phalanx.data.names import tidy
 from phalanx.data.settings import DataSettings
 from phalanx.data.tables.cells import Sheet, check_width
 from phalanx.data.tables.notation import Notation
-from phalanx.data.tables.scan import database, scan
+from phalanx.data.tables.scan import Scan, database
 
 _NUMERIC = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL\(.*\)")
-_FILE = "read_parquet(?, hive_partitioning = false)"
+_SAMPLE = 1000
+_FILE = "read_parquet($file, hive_partitioning = false)"
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
 def read_parquet(path: Path, declared: DataSettings) -> Sheet:
     """Numbers stay as they are, and every other type is read as its text."""
-    literal = glob.escape(str(path.resolve()))
+    file = {"file": glob.escape(str(path.resolve()))}
     with open_bytes(path), database() as connection:
         try:
-            described = connection.execute(f"describe from {_FILE}", [literal]).fetchall()
+            described = connection.execute(f"describe from {_FILE}", file).fetchall()
             check_width(len(described), str(path))
             found = [
                 (position, tidy(name), _NUMERIC.fullmatch(kind) is not None)
@@ -36,8 +38,13 @@ def read_parquet(path: Path, declared: DataSettings) -> Sheet:
                 for index, (position, _, numeric) in enumerate(found)
             )
             query = f"select 0 as record, {cells} from {_FILE}"
-            types = [numeric for *_, numeric in found]
-            columns, records = scan(connection, query, [literal], types, Notation.of(declared))
+            head = connection.execute(f"{query} limit {_SAMPLE}", file).fetchall()
+            samples = [
+                None if numeric else {row[index] or "" for row in head}
+                for index, (*_, numeric) in enumerate(found, 1)
+            ]
+            notation = Notation.of(declared, chain.from_iterable(filter(None, samples)))
+            columns, records = Scan(connection, query, file, notation).read(samples)
         except duckdb.Error as error:
             cause = str(error).splitlines()[0]
             raise InputError(f"{path} is not a readable Parquet file: {cause}") from None
