@@ -8,6 +8,7 @@ from phalanx.core.errors import DivergenceError, InputError, PhalanxError, RunEr
 if TYPE_CHECKING:
     from phalanx.aggregators.standalone import aggregate
     from phalanx.experiment.api import train
+    from phalanx.experiment.predictor import Predictor, load
     from phalanx.experiment.reports import write_report
     from phalanx.experiment.result import Result
     from phalanx.experiment.simulate import run
@@ -17,9 +18,11 @@ __all__ = [
     "DivergenceError",
     "InputError",
     "PhalanxError",
+    "Predictor",
     "Result",
     "RunError",
     "aggregate",
+    "load",
     "run",
     "sweep",
     "train",
@@ -28,8 +31,10 @@ __all__ = [
 
 # These import PyTorch, which takes seconds, so they load on first use.
 _HOMES = {
+    "Predictor": "phalanx.experiment.predictor",
     "Result": "phalanx.experiment.result",
     "aggregate": "phalanx.aggregators.standalone",
+    "load": "phalanx.experiment.predictor",
     "run": "phalanx.experiment.simulate",
     "sweep": "phalanx.experiment.sweep",
     "train": "phalanx.experiment.api",

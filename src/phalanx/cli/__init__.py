@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from phalanx.cli import listing, run, sweep
+from phalanx.cli import listing, predict, run, sweep
 from phalanx.core.errors import InputError, PhalanxError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 app.command("run")(run.run)
 app.command("sweep")(sweep.sweep)
 app.command("report")(sweep.report)
+app.command("predict")(predict.predict)
 app.command("list")(listing.list_parts)
 
 

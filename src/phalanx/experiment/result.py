@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from phalanx.experiment.predictor import Predictor
+
 if TYPE_CHECKING:
     import pandas
 
@@ -24,6 +26,8 @@ class Result:
     settings: dict[str, Any]
     """Every setting, resolved."""
     out: Path | None
+    predictor: Predictor
+    """Applies `model` to new rows, encoded as the training rows were."""
 
     @cached_property
     def metrics(self) -> "pandas.DataFrame":

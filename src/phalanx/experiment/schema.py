@@ -28,6 +28,9 @@ class Experiment(Plan):
     output: Literal["last", "drawn"] = "last"
     """Which model the run returns. `drawn` is one of all the iterates, chosen uniformly, which
     is what the non-convex theorems bound."""
+    alone: bool | None = None
+    """Whether each party also trains on its own rows, for comparison. Default: in runs that write
+    a report, on tables with test rows and 2 to 20 parties."""
     attack: Attack | None = None
     clock: Clock | None = None
 

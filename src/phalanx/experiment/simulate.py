@@ -1,5 +1,6 @@
 """Running an experiment in this process."""
 
+import logging
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,9 +11,10 @@ from typing import Any
 from phalanx.aggregators.defence import Defence
 from phalanx.core.errors import InputError
 from phalanx.core.random import Key
-from phalanx.data.holdings import deal
+from phalanx.data.holdings import Holdings, deal
 from phalanx.data.read import Loaded, load
 from phalanx.data.settings import DataSettings
+from phalanx.experiment.alone import Comparison
 from phalanx.experiment.file import anchored, overridden, read_experiment, with_value
 from phalanx.experiment.folder import RunFolder
 from phalanx.experiment.result import Result
@@ -82,6 +84,20 @@ def prepare(experiment: Experiment, data: Loaded, options: Options) -> Training:
     holdings = deal(
         data.train, data.test, experiment.data, count, count - experiment.attackers, key
     )
+    reported = options.folder is not None and options.report
+    comparison = Comparison(experiment, holdings, _summary_of, reported)
+    training = _simulation(experiment, holdings, replace(options, appendix=comparison))
+    for note in training.agreement.schema.notes:
+        logging.getLogger("phalanx").warning(note)
+    return training
+
+
+def _summary_of(experiment: Experiment, holdings: Holdings) -> dict[str, Any]:
+    return _simulation(experiment, holdings, Options()).run().summary
+
+
+def _simulation(experiment: Experiment, holdings: Holdings, options: Options) -> Training:
+    key, count = Key.from_seed(experiment.seed), experiment.parties.count
     defence = Defence(experiment.aggregator, experiment.parties.byzantine, key)
     adversary = None
     if experiment.attack is not None and experiment.attackers:

@@ -15,6 +15,7 @@ from phalanx.core.random import Key
 from phalanx.experiment.checkpoint import Checkpoint
 from phalanx.experiment.folder import FORMAT_VERSION, RunFolder
 from phalanx.experiment.minimum import known_minimum
+from phalanx.experiment.predictor import Predictor
 from phalanx.experiment.process import Stopwatch, deferred_interrupts, threads_for
 from phalanx.experiment.result import Result
 from phalanx.experiment.schema import Experiment
@@ -29,7 +30,7 @@ Row = dict[str, float]
 _BLOW_UP = 1e6
 """A loss this many times the starting one has diverged, though it has not yet overflowed."""
 _TICK_SECONDS = 0.1
-_MAY_CHANGE = ("rounds", "eval_every", "checkpoint_seconds", "device")
+_MAY_CHANGE = ("rounds", "eval_every", "checkpoint_seconds", "device", "alone")
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Options:
     """Identifies the data, so that a run is not resumed on other rows."""
     minimum: bool = False
     """Whether to seek a convex problem's minimum for the report, by further evaluations."""
+    appendix: Callable[[], dict[str, Any]] | None = None
+    """Gives further JSON for the summary of a run that finishes."""
 
 
 class Training:
@@ -208,6 +211,8 @@ class Training:
         if self.options.minimum and "loss" in last and status not in ("interrupted", "failed"):
             minimum = known_minimum(self.agreement, self.options.fingerprint)
             extras |= {} if minimum is None else {"minimum": minimum}
+        if self.options.appendix is not None and status == "finished":
+            extras |= self.options.appendix()
         summary = {
             "format_version": FORMAT_VERSION,
             "status": status,
@@ -234,7 +239,8 @@ class Training:
 
                 folder.write("report.html", render_run(folder.path).encode())
         out = None if folder is None else folder.path
-        return Result(model, self.history, summary, experiment.table(), out)
+        predictor = Predictor(model, self.agreement.schema, experiment.data)
+        return Result(model, self.history, summary, experiment.table(), out, predictor)
 
 
 def _check_same(saved: dict[str, Any], now: dict[str, Any], prefix: str = "") -> None:

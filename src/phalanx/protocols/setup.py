@@ -91,9 +91,8 @@ def set_up(
 
 def build_model(plan: Plan, schema: Schema, seed: int) -> FlatModel:
     """The same starting model for every member that is given the same seed."""
-    outputs = schema.class_count if schema.class_count > 2 else 1
     with seeded(seed):
-        module = plan.model.build(schema.shape, outputs)
+        module = plan.model.build(schema.shape, schema.outputs)
         return FlatModel(module, schema.shape, plan.torch_dtype, torch.device(plan.device))
 
 

@@ -8,6 +8,7 @@ import tomli_w
 
 from phalanx.report.page import Section, Table, panel, render
 from phalanx.report.participation import simulated_time, staleness
+from phalanx.report.parties import columns_section, parties_section
 from phalanx.report.privacy import privacy_section
 from phalanx.report.record import Record
 from phalanx.report.topology import topology_section
@@ -98,7 +99,9 @@ _SECTIONS: list[Callable[[Record], Section | None]] = [
     privacy_section,
     simulated_time,
     staleness,
+    parties_section,
     topology_section,
     _suspicion,
+    columns_section,
     _settings,
 ]
