@@ -14,28 +14,18 @@ from phalanx import InputError
 from phalanx.attacks import Attack
 from phalanx.attacks.dissensus import Dissensus
 from phalanx.core.peers import MISSING, Inbox
-from phalanx.data.arrays import from_python
-from phalanx.data.read import Loaded
 from phalanx.experiment.schema import Experiment
-from phalanx.experiment.simulate import prepare
-from phalanx.experiment.training import Options
 from phalanx.protocols.mixing import Clipped, Nearest, Weighted
 from phalanx.protocols.topology import Topology
+from tests.nested import held, set_up, with_unit_noise
 from tests.problems import classification, quadratic, scalar_model, weights
 
 RING = [quadratic(h, c) for h, c in zip((1, 2, 3, 4), (4, -2, 0, 5), strict=True)]
+RING_WITH_NOISE = [with_unit_noise(*rows) for rows in RING]
 
 
-def prepared(parties=RING, count=None, **tables):
-    """A run that is set up, so that a test can see each party's own model."""
-    defaults = {"model": scalar_model(), "objective": "squared-error", "eval_every": 10**6}
-    experiment = Experiment.make({**defaults, "parties": {"count": count or 4}, **tables})
-    sources = [from_python(rows, "party") for rows in parties]
-    return prepare(experiment, Loaded(sources, []), Options())
-
-
-def held(training, name="point"):
-    return training.runner.site.memory.snapshot()[f"values/{name}"].numpy()
+def prepared(parties=RING, **tables):
+    return set_up(parties, **tables)
 
 
 def nodes(rounds, **method):
@@ -58,6 +48,34 @@ def test_without_tracking_the_parties_never_agree():
     np.testing.assert_allclose(nodes(2000), [2.113208, 1.357720, 1.609549, 2.585676], atol=1e-6)
     expected = [2.096182, 1.719612, 1.905662, 2.186902]
     np.testing.assert_allclose(nodes(2000, order="step-first"), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", [{"name": "slate"}, {"name": "slate-m", "momentum": 0.7}])
+def test_with_tracking_every_party_reaches_the_minimum(method):
+    expected = [0.657738683, 0.644379973, 0.645979424, 0.684105624]
+    np.testing.assert_allclose(nodes(3, **method), expected, atol=1e-9)
+    np.testing.assert_allclose(nodes(1000, **method), 2, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("alpha", "error", "slack"), [(1, 2.73e-3, 0.15), (0.1, 1.18e-3, 0.25), (0.01, 1.87e-4, 0.5)]
+)
+def test_slate_m_settles_closer_as_its_memory_grows(alpha, error, slack):
+    method = {"name": "slate-m", "lr": 0.05, "momentum": 1 - alpha, "batch_size": 1}
+    training = prepared(RING_WITH_NOISE, method=method)
+    coordinator, squares = training.coordinator, []
+    for coordinator.round in range(8000):
+        training.agreement.protocol.round(coordinator)
+        squares.append(np.square(held(training) - 2).mean())
+    assert np.mean(squares[1000:]) == pytest.approx(error, rel=slack)
+
+
+def test_slate_m_without_memory_is_slate():
+    slate, slate_m = (
+        prepared(RING_WITH_NOISE, method=method, rounds=20).run()
+        for method in ("slate", {"name": "slate-m", "momentum": 0})
+    )
+    assert torch.equal(weights(slate), weights(slate_m))
 
 
 def test_tracking_follows_the_mean_gradient():
