@@ -50,7 +50,7 @@ def _pull(
 def lengths(own: Tensor, pool: Tensor, sources: Indices, targets: Indices) -> Array:
     """The distance between the two ends of each edge."""
     if not own.is_cpu:
-        return (pool[sources] - own[targets]).norm(dim=1).double().cpu().numpy()
+        return np.asarray((pool[sources] - own[targets]).norm(dim=1).double().cpu())
     return _lengths(to_array(own), to_array(pool), sources, targets)
 
 

@@ -45,7 +45,7 @@ class Episodes:
         classes = _arrangements(draws[..., 0], available[:, None])
         classes += self._first_class[parties, None, None]
         places = _arrangements(draws[..., 1:], self._counts[classes])
-        return self._rows[self._offsets[classes][..., None] + places].swapaxes(2, 3)
+        return np.asarray(self._rows[self._offsets[classes][..., None] + places]).swapaxes(2, 3)
 
 
 def _arrangements(draws: Array, counts: Indices) -> Indices:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -11,7 +11,7 @@ from phalanx.core.errors import InputError
 from phalanx.core.peers import Links
 from phalanx.kernels.jit import Array
 
-Mixer = sparse.csr_array
+Mixer: TypeAlias = sparse.csr_array
 """An `[n, n]` doubly stochastic matrix."""
 
 _TOLERANCE = 1e-6

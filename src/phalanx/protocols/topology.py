@@ -227,4 +227,4 @@ def _from_networkx(graph: Any) -> Edges:
         raise InputError("a directed graph has no Metropolis weights; give its mixing matrix")
     numbered = set(graph) == set(range(len(graph)))
     party = {node: node if numbered else index for index, node in enumerate(graph)}
-    return Edges(edges=[(party[a], party[b]) for a, b in graph.edges()], nodes=len(graph))
+    return Edges(edges=tuple((party[a], party[b]) for a, b in graph.edges()), nodes=len(graph))
