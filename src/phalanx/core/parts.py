@@ -21,6 +21,7 @@ class Trait(Enum):
     PER_EXAMPLE_GRADIENTS = "a gradient for each row"
     IMPORTANCE_SAMPLING = "a known smoothness for each row, which only linear models have"
     SADDLE = "an objective with a maximised block"
+    DUAL_STEP = "a minimax method, which has a step size for the maximised block"
     NEIGHBOURS = "a serverless method"
     UNBIASED_COMPRESSOR = "an unbiased compressor"
 

@@ -51,7 +51,8 @@ class Storm(Estimator):
     """
 
     batch_size: int | None
-    weight: float
+    weight: float | Tensor
+    """A number, or `[d]` numbers."""
 
     def estimate(self, step: Step, points: Tensor) -> Tensor:
         previous = step.previous(points)
@@ -60,6 +61,9 @@ class Storm(Estimator):
         else:
             fresh, before = step.oracle.gradient_pair(points, previous, step.draw(self.batch_size))
         old = step.memory.get("estimate", lambda: before)
-        estimate = fresh.add_(torch.sub(old, before), alpha=1 - self.weight)
+        if isinstance(self.weight, Tensor):
+            estimate = fresh.addcmul_(torch.sub(old, before), 1 - self.weight)
+        else:
+            estimate = fresh.add_(torch.sub(old, before), alpha=1 - self.weight)
         step.memory.set("estimate", estimate)
         return estimate

@@ -39,6 +39,8 @@ class Objective(Part):
     section = "objective"
     package = "phalanx.objectives"
     task: ClassVar[Task] = "classes"
+    default_method: ClassVar[str] = "br-sgdm"
+    """For a run that names no method, unless Byz-VR-MARINA suits it."""
 
     l2: NonNegativeFloat = 0.0
     """Adds `(l2 / 2) |x|^2` over the weights, biases aside."""
@@ -48,6 +50,10 @@ class Objective(Part):
     @abstractmethod
     def oracle(self, model: FlatModel, shares: Shares, schema: Schema) -> Oracle:
         """Bind the objective to rows. This is cheap, and is repeated after `resolve`."""
+
+    def outputs(self, schema: Schema) -> int:
+        """How many outputs a model is built with. Two classes, or a number, take one."""
+        return schema.class_count if schema.class_count > 2 else 1
 
     def space(self, model: FlatModel, schema: Schema) -> Space:
         return Space(model.start)

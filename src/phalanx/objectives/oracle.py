@@ -102,6 +102,10 @@ class Oracle(ABC):
     def smoothness(self, point: Tensor, parties: Indices) -> Array:
         """`[k]`: the mean over each party's rows of the Lipschitz constant of a row's gradient."""
 
+    def test_means(self, point: Tensor, party: int) -> dict[str, float]:
+        """The objective's own metrics on one set of test rows, each a mean over those rows."""
+        return {}
+
     def outputs(self, point: Tensor, rows: Indices) -> Tensor:
         """The model's outputs on `rows`, in evaluation mode."""
         self.model.bind(point)

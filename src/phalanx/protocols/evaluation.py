@@ -14,6 +14,9 @@ from phalanx.objectives.oracle import Oracle
 from phalanx.protocols.coordinator import Coordinator
 from phalanx.protocols.ranking import Ranking
 
+_OWN = "total_"
+"""Prefixes the sums behind an objective's own test metrics."""
+
 
 def evaluate(coordinator: Coordinator) -> tuple[dict[str, float], dict[str, Any]]:
     """The current model's metrics, and the curves and breakdowns behind them."""
@@ -72,6 +75,8 @@ def test_statements(
         else:
             loss, _ = oracle.evaluate(point, np.array([source]))
             counts = {"rows": torch.tensor([len(rows)]), "loss": torch.tensor(loss * len(rows))}
+        for name, mean in oracle.test_means(point, source).items():
+            counts[_OWN + name] = torch.tensor(mean * len(rows), dtype=torch.float64)
         statements.append(
             Statement(np.array([source]) if len(shares.starts) > 1 else parties, counts)
         )
@@ -103,10 +108,17 @@ def _test_metrics(counts: Sequence[Arrays]) -> tuple[dict[str, float], dict[str,
         return torch.stack([count[name] for count in counts]).sum(dim=0).double()
 
     rows = total("rows")
+    metrics = {
+        "test_" + name.removeprefix(_OWN): float(total(name) / rows.sum())
+        for name in counts[0]
+        if name.startswith(_OWN)
+    }
     for name, metric in (("squared_error", "test_mse"), ("loss", "test_loss")):
         if name in counts[0]:
-            return {metric: float(total(name) / rows.sum())}, {}
-    metrics = {"test_accuracy": float(total("correct").sum() / rows.sum())}
+            return {metric: float(total(name) / rows.sum())} | metrics, {}
+    metrics = {"test_accuracy": float(total("correct").sum() / rows.sum())} | metrics
+    if len(rows) > 2:
+        metrics["test_worst_class_accuracy"] = float((total("correct") / rows)[rows > 0].min())
     details: dict[str, Any] = {"class_accuracy": (total("correct") / rows).tolist()}
     if "scores" in counts[0] and rows.all():
         ranking = Ranking.merge(counts)

@@ -69,7 +69,7 @@ class Plan(Settings):
         data = DataSettings.make(given.get("data", {}))
         model = Model.make(_named(given.get("model"), "logistic"))
         privacy = Privacy.optional(given.get("privacy"))
-        default = "byz-vr-marina" if model.is_linear and privacy is None else "br-sgdm"
+        default = _default_method(given.get("objective"), model.is_linear and privacy is None)
         method = Method.make(_named(given.get("method"), default))
         objective = Objective.make(_named(given.get("objective"), method.default_objective))
         compressor = Compressor.make(given.get("compressor", DENSE))
@@ -139,6 +139,20 @@ class Plan(Settings):
     @property
     def torch_dtype(self) -> torch.dtype:
         return torch.float64 if self.dtype == "float64" else torch.float32
+
+
+def a_fifth(count: int) -> int:
+    """The default number of bad parties: at least one, given three or more."""
+    return max(count // 5, int(count >= 3))
+
+
+def _default_method(spec: Any, allows_marina: bool) -> str:
+    """For a run that names no method, given its `[objective]` table."""
+    if spec is None or (isinstance(spec, Mapping) and "name" not in spec):
+        spec = Method.default_objective
+    objective = Objective.make(spec)
+    suits = allows_marina and Trait.FULL_GRADIENTS in objective.offers()
+    return "byz-vr-marina" if suits else objective.default_method
 
 
 def _named(spec: Any, default: str | dict[str, Any]) -> Any:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import tomli_w
 
+from phalanx.report.classes import class_section, ranking_section
 from phalanx.report.page import Section, Table, panel, render
 from phalanx.report.participation import simulated_time, staleness
 from phalanx.report.parties import columns_section, parties_section
@@ -18,6 +19,10 @@ _CURVES = {
     "loss": "loss",
     "grad_norm": "gradient norm",
     "test_accuracy": "test accuracy",
+    "test_worst_class_accuracy": "test accuracy of the worst class",
+    "test_adversarial_accuracy": "test accuracy under attack",
+    "test_adapted_accuracy": "test accuracy after adaptation",
+    "test_adapted_loss": "test loss after adaptation",
     "test_auroc": "test AUROC",
     "test_average_precision": "test average precision",
     "test_mse": "test mean squared error",
@@ -97,6 +102,8 @@ _SECTIONS: list[Callable[[Record], Section | None]] = [
     _results,
     _convergence,
     privacy_section,
+    ranking_section,
+    class_section,
     simulated_time,
     staleness,
     parties_section,
