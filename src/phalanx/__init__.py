@@ -7,6 +7,7 @@ from phalanx.core.errors import DivergenceError, InputError, PhalanxError, RunEr
 
 if TYPE_CHECKING:
     from phalanx.aggregators.standalone import aggregate
+    from phalanx.experiment.advice import advise
     from phalanx.experiment.api import train
     from phalanx.experiment.predictor import Predictor, load
     from phalanx.experiment.reports import write_report
@@ -23,6 +24,7 @@ __all__ = [
     "RunError",
     "aggregate",
     "load",
+    "advise",
     "run",
     "sweep",
     "train",
@@ -35,6 +37,7 @@ _HOMES = {
     "Result": "phalanx.experiment.result",
     "aggregate": "phalanx.aggregators.standalone",
     "load": "phalanx.experiment.predictor",
+    "advise": "phalanx.experiment.advice",
     "run": "phalanx.experiment.simulate",
     "sweep": "phalanx.experiment.sweep",
     "train": "phalanx.experiment.api",

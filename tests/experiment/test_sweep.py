@@ -252,3 +252,18 @@ def ends(pid):
         time.sleep(0.1)
     os.kill(pid, signal.SIGKILL)
     return False
+
+
+def test_the_audit_tries_every_attack_that_fits_and_names_the_worst(base, tmp_path, command):
+    table = base | {"method": "sgd", "attack": {"name": "ipm", "factor": 30.0, "count": 2}}
+    (tmp_path / "one.toml").write_text(tomli_w.dumps(table))
+    done = command("audit", "one.toml", "--out", "out", "--jobs", 1)
+    runs = {run.values.get("attack.name"): run for run in read_sweep(tmp_path / "out")}
+    assert {None, "alie", "label-flip"} <= runs.keys()
+    assert "false-accuser" not in runs
+    assert runs["ipm"].record.settings["attack"]["factor"] == 30.0
+    assert runs["alie"].record.settings["attack"]["count"] == 2
+    worst = runs[done.stdout.rpartition("The worst attack is ")[2].partition(",")[0]]
+    losses = [run.final("loss") for run in runs.values()]
+    assert worst.status == "diverged" or worst.final("loss") == np.max(losses)
+    assert command("audit", "one.toml", "method.lrr=1").returncode == 2

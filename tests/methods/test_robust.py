@@ -56,7 +56,7 @@ class Huge(Attack):
         return view.own * 1e6
 
 
-def training_of(parties, **table):
+def training_of(parties, /, **table):
     """A run that is set up, so that a test can play its rounds and look inside."""
     table = {"model": LINEAR, "objective": {"l2": 0.1}, "parties": {"count": len(parties)}} | table
     sources = [from_python(rows, "party") for rows in parties]
@@ -425,7 +425,7 @@ def test_a_cohort_of_rejected_replies_does_not_stop_the_run():
 
 def test_the_full_cohort_must_outvote_the_tolerated():
     with pytest.raises(phalanx.InputError, match="needs at least 3"):
-        phalanx.train(LINEAR, replicated(), method={"name": "byz-vr-marina-pp", "full_cohort": 2})
+        fit(replicated(), {"name": "byz-vr-marina-pp", "full_cohort": 2}, aggregator="median", byzantine=1)
     with pytest.raises(phalanx.InputError, match=r"method\.cohort <= "):
         phalanx.train(LINEAR, replicated(), method={"name": "byz-vr-marina-pp", "cohort": 6})
 

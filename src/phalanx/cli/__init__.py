@@ -5,6 +5,7 @@ import sys
 import typer
 
 from phalanx.cli import listing, predict, run, sweep
+from phalanx.cli import advise, audit, listing, run, sweep
 from phalanx.core.errors import InputError, PhalanxError
 
 app = typer.Typer(
@@ -18,6 +19,8 @@ app.command("run")(run.run)
 app.command("sweep")(sweep.sweep)
 app.command("report")(sweep.report)
 app.command("predict")(predict.predict)
+app.command("audit")(audit.audit)
+app.command("advise")(advise.advise)
 app.command("list")(listing.list_parts)
 
 

@@ -23,6 +23,7 @@ class Trait(Enum):
     SADDLE = "an objective with a maximised block"
     DUAL_STEP = "a minimax method, which has a step size for the maximised block"
     NEIGHBOURS = "a serverless method"
+    AUDITS = "a method whose parties check each other"
     UNBIASED_COMPRESSOR = "an unbiased compressor"
 
 

@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from phalanx.core.errors import InputError
 
 Table = dict[str, Any]
 
-_PATH_KEYS = {"data.train", "data.test", "clock.trace"}
+PATH_KEYS = {"data.train", "data.test", "clock.trace"}
 
 
 def read_experiment(path: Path | None, overrides: Sequence[str] = ()) -> Table:
@@ -28,6 +29,15 @@ def read_experiment(path: Path | None, overrides: Sequence[str] = ()) -> Table:
             raise InputError(f"{path} is not valid TOML: {error}") from None
         table = anchored(table, path.parent)
     return overridden(table, overrides)
+
+
+def table_of(
+    experiment: str | PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()
+) -> Table:
+    """`read_experiment` for a file's path, or for the same tables given as a dictionary."""
+    if isinstance(experiment, Mapping):
+        return overridden(anchored(experiment, Path()), overrides)
+    return read_experiment(Path(experiment), overrides)
 
 
 def overridden(table: Table, overrides: Sequence[str]) -> Table:
@@ -64,7 +74,7 @@ def anchored(value: Any, folder: Path, key: str = "") -> Any:
         value = str(value)
     if not isinstance(value, str) or value.startswith("builtin:"):
         return value
-    if key in _PATH_KEYS or is_reference(value):
+    if key in PATH_KEYS or is_reference(value):
         return str((folder / Path(value).expanduser()).resolve())
     return value
 

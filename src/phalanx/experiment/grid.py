@@ -16,7 +16,7 @@ from phalanx.core.code import is_reference
 from phalanx.core.errors import InputError
 from phalanx.core.parts import Part
 from phalanx.experiment.catalogue import FAMILIES
-from phalanx.experiment.file import Table, overridden, with_value
+from phalanx.experiment.file import PATH_KEYS, Table, overridden, with_value
 from phalanx.experiment.schema import Experiment
 
 MOST_CELLS = 100_000
@@ -187,7 +187,7 @@ def _content(key: str, value: Any, digest: Callable[[str], str]) -> Any:
     if isinstance(value, str) and is_reference(value):
         file, _, name = value.rpartition(":")
         return digest(file), name
-    return digest(value) if key in ("data.train", "data.test") and isinstance(value, str) else value
+    return digest(value) if key in PATH_KEYS and isinstance(value, str) else value
 
 
 def _digest(location: str) -> str:

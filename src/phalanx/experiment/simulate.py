@@ -10,18 +10,21 @@ from typing import Any
 
 from phalanx.aggregators.defence import Defence
 from phalanx.core.errors import InputError
+from phalanx.core.parts import Trait
 from phalanx.core.random import Key
 from phalanx.data.holdings import Holdings, deal
 from phalanx.data.read import Loaded, load
 from phalanx.data.settings import DataSettings
 from phalanx.experiment.alone import Comparison
 from phalanx.experiment.file import anchored, overridden, read_experiment, with_value
+from phalanx.experiment.file import table_of, with_value
 from phalanx.experiment.folder import RunFolder
 from phalanx.experiment.result import Result
 from phalanx.experiment.schema import Experiment
 from phalanx.experiment.training import Options, Row, Training
 from phalanx.protocols.plan import Parties
 from phalanx.runners.adversary import Adversary
+from phalanx.runners.insiders import Insiders
 from phalanx.runners.neighbours import Neighbourhood
 from phalanx.runners.private import keep_ledger
 from phalanx.runners.simulation import Simulation
@@ -42,10 +45,7 @@ def run(
     >>> result.summary["status"]
     'finished'
     """
-    if isinstance(experiment, Mapping):
-        table = overridden(anchored(experiment, Path()), overrides)
-    else:
-        table = read_experiment(Path(experiment), overrides)
+    table = table_of(experiment, overrides)
     options = options_for(out, resume, callback)
     return prepare(*with_data(table), options).run()
 
@@ -111,7 +111,8 @@ def _simulation(experiment: Experiment, holdings: Holdings, options: Options) ->
     if experiment.clock is not None:
         runner = on_clock(experiment.clock, experiment, holdings, key, adversary)
     else:
-        kind = Simulation if experiment.topology is None else Neighbourhood
+        kind: type[Simulation] = Simulation if experiment.topology is None else Neighbourhood
+        kind = Insiders if Trait.AUDITS in experiment.method.offers() else kind
         runner = kind(experiment, holdings, key, adversary)
     if options.folder is not None:
         keep_ledger(runner.site, options.folder.path)

@@ -12,7 +12,7 @@ import filelock
 
 from phalanx.core.errors import InputError
 from phalanx.experiment.cell import forget_data, rehearse_cell, run_cell
-from phalanx.experiment.file import anchored, read_experiment
+from phalanx.experiment.file import table_of
 from phalanx.experiment.folder import FORMAT_VERSION, RunFolder
 from phalanx.experiment.grid import Cell, cells_of, flatten, impossible, with_overrides
 from phalanx.experiment.workers import Workers, local_workers
@@ -50,11 +50,7 @@ def sweep(
     Raises:
         InputError: Before anything runs, if some cell cannot work.
     """
-    if isinstance(experiment, Mapping):
-        table = anchored(experiment, Path())
-    else:
-        table = read_experiment(Path(experiment))
-    cells = cells_of(with_overrides(table, overrides))
+    cells = cells_of(with_overrides(table_of(experiment), overrides))
     outcomes = {o.cell.name: o for o in run_cells(cells, Path(out), on_this_machine(jobs))}
     return [outcomes[cell.name] for cell in cells]
 

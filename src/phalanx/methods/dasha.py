@@ -1,5 +1,6 @@
 """Byz-DASHA-PAGE."""
 
+from phalanx.core.errors import InputError
 from phalanx.core.facts import Facts
 from phalanx.core.settings import Fraction
 from phalanx.methods.marina import PageMethod
@@ -8,6 +9,7 @@ from phalanx.protocols.base import Protocol
 from phalanx.protocols.central import Central
 from phalanx.protocols.plan import Plan
 from phalanx.protocols.shifts import Dasha
+from phalanx.theory.theorems import dasha_lr
 
 
 class ByzDashaPage(PageMethod):
@@ -18,13 +20,18 @@ class ByzDashaPage(PageMethod):
     """
 
     name = "byz-dasha-page"
-    robust = True
+    robust = analysed = True
 
     correction: Fraction | None = None
     """The share of the compression error sent each round. Default: `1 / (2 omega + 1)`."""
 
     def default_p(self, plan: Plan, facts: Facts) -> float:
         return min(self.batch_size / facts.typical("rows"), 1.0)
+
+    def theory_lr(self, plan: Plan, facts: Facts) -> float:
+        if self.correction is not None:
+            raise InputError("the theorem is for the default method.correction")
+        return dasha_lr(self.setting(plan, facts), self.chance, self.batch_size)
 
     def protocol(self, plan: Plan, space: Space) -> Protocol:
         correction = self.correction or 1 / (2 * plan.compressor.variance(len(space.start)) + 1)

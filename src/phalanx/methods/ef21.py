@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import BeforeValidator
 
 from phalanx.compressors.base import Compressor
+from phalanx.core.errors import InputError
 from phalanx.core.facts import Facts
 from phalanx.core.parts import Trait
 from phalanx.estimators.minibatch import Minibatch
@@ -15,6 +16,7 @@ from phalanx.protocols.downlink import CompressedDownlink
 from phalanx.protocols.method import BatchSize, Method
 from phalanx.protocols.plan import Plan
 from phalanx.protocols.shifts import Shifted
+from phalanx.theory.theorems import ef21_lr
 
 
 def contractive(compressor: Compressor, size: int) -> tuple[float, float]:
@@ -33,7 +35,7 @@ class ByzEf21(Method):
     """
 
     name = "byz-ef21"
-    robust = True
+    robust = analysed = True
 
     batch_size: BatchSize | None = None  # type: ignore[assignment]
     """Default: all of a party's rows, as the theory assumes."""
@@ -48,6 +50,11 @@ class ByzEf21(Method):
     def automatic_lr(self, plan: Plan, facts: Facts) -> float:
         return self.alpha(plan, facts.size) / (2 * facts.high("smoothness"))
 
+    def theory_lr(self, plan: Plan, facts: Facts) -> float:
+        if self.batch_size is not None:
+            raise InputError("the theorem is for full gradients: remove method.batch_size")
+        return ef21_lr(self.setting(plan, facts), self.alpha(plan, facts.size))
+
     def uplink(self, plan: Plan, space: Space) -> Shifted:
         return Shifted(plan.compressor, gain=contractive(plan.compressor, len(space.start))[0])
 
@@ -59,6 +66,7 @@ class ByzEf21Bc(ByzEf21):
     """Byz-EF21 with the model compressed on its way to the parties too (Rammal et al., 2024)."""
 
     name = "byz-ef21-bc"
+    analysed = False
 
     downlink: Annotated[Compressor, BeforeValidator(Compressor.make)] | None = None
     """The coordinator's compressor, as a name or a table. Default: the parties'."""

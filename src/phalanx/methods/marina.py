@@ -12,6 +12,7 @@ from phalanx.protocols.central import Central
 from phalanx.protocols.method import Method
 from phalanx.protocols.plan import Plan
 from phalanx.protocols.uplinks import OnAggregate, OnOwnVector
+from phalanx.theory.theorems import MarinaBounds, Setting, marina_2_lr
 
 
 class PageMethod(Method):
@@ -34,9 +35,17 @@ class PageMethod(Method):
         omega = plan.compressor.variance(facts.size)
         return min(self.batch_size / facts.typical("rows"), 1 / (1 + omega))
 
-    def estimator(self) -> Page:
+    def setting(self, plan: Plan, facts: Facts, importance: bool = False) -> Setting:
+        return super().setting(plan, facts, self.sampling == "importance")
+
+    @property
+    def chance(self) -> float:
+        """`p`, once resolved."""
         assert self.p is not None
-        return Page(self.batch_size, self.p, self.sampling == "importance")
+        return self.p
+
+    def estimator(self) -> Page:
+        return Page(self.batch_size, self.chance, self.sampling == "importance")
 
 
 class ByzVrMarina(PageMethod):
@@ -48,7 +57,11 @@ class ByzVrMarina(PageMethod):
     """
 
     name = "byz-vr-marina"
-    robust = True
+    robust = analysed = True
+
+    def theory_lr(self, plan: Plan, facts: Facts) -> float:
+        bounds = MarinaBounds(self.setting(plan, facts), self.chance, self.batch_size)
+        return bounds.pl_lr or bounds.nonconvex_lr
 
     def protocol(self, plan: Plan, space: Space) -> Protocol:
         return Central(self.estimator(), OnAggregate(plan.compressor), self.step_size)
@@ -62,7 +75,10 @@ class ByzVrMarina2(PageMethod):
     """
 
     name = "byz-vr-marina-2"
-    robust = True
+    robust = analysed = True
+
+    def theory_lr(self, plan: Plan, facts: Facts) -> float:
+        return marina_2_lr(self.setting(plan, facts), self.chance, self.batch_size)
 
     def protocol(self, plan: Plan, space: Space) -> Protocol:
         return Central(self.estimator(), OnOwnVector(plan.compressor), self.step_size)

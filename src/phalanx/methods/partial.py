@@ -1,6 +1,7 @@
 """Byz-VR-MARINA with partial participation."""
 
 import math
+from dataclasses import replace
 from typing import Self
 
 from pydantic import PositiveFloat, PositiveInt
@@ -13,9 +14,12 @@ from phalanx.objectives.base import Space
 from phalanx.objectives.oracle import Oracle
 from phalanx.protocols.base import Protocol
 from phalanx.protocols.plan import Plan
-from phalanx.protocols.sampled import ClippedCohorts, outvoted
+from phalanx.protocols.sampled import ClippedCohorts
 from phalanx.protocols.uplinks import OnAggregate
 from phalanx.theory.cohorts import honest_cohorts
+from phalanx.theory.constants import Constants
+from phalanx.theory.robustness import c_delta, outvoted
+from phalanx.theory.theorems import cohorts_lr
 
 
 class ByzVrMarinaPp(PageMethod):
@@ -26,7 +30,7 @@ class ByzVrMarinaPp(PageMethod):
     """
 
     name = "byz-vr-marina-pp"
-    robust = True
+    robust = analysed = True
 
     cohort: PositiveInt | None = None
     """Parties asked for an increment. Default: a fifth, but enough to outvote the tolerated."""
@@ -36,8 +40,8 @@ class ByzVrMarinaPp(PageMethod):
     """Increments are clipped at this multiple of the last step's length. Default: twice the
     data's smoothness."""
 
-    def inputs(self, plan: Plan) -> int:
-        return self.full_cohort or plan.parties.count
+    def cohort_size(self, parties: int) -> int:
+        return self.full_cohort or parties
 
     def small_cohort(self, plan: Plan) -> int:
         enough = plan.aggregator.least_inputs(plan.parties.byzantine)
@@ -61,6 +65,8 @@ class ByzVrMarinaPp(PageMethod):
 
     def resolve(self, plan: Plan, facts: Facts) -> Self:
         clip = self.clip or 2 * facts.high("smoothness") or 1.0
+        if self.lr == "theory":
+            clip = self.clip or 2 * Constants.of(facts).largest_smoothness
         filled = self.replace(cohort=self.small_cohort(plan), clip=clip)
         return PageMethod.resolve(filled, plan, facts)
 
@@ -73,10 +79,20 @@ class ByzVrMarinaPp(PageMethod):
 
     def automatic_lr(self, plan: Plan, facts: Facts) -> float:
         """Each lost cohort can stretch the aggregate by `1 + clip * lr`, until a full round."""
-        assert self.p is not None
         assert self.clip is not None
         lost, lr = 1 - self.safe_cohorts(plan)[0], super().automatic_lr(plan, facts)
-        return min(lr, self.p / (2 * lost * self.clip)) if lost > 1e-12 and self.p < 1 else lr
+        return min(lr, self.chance / (2 * lost * self.clip)) if lost and self.chance < 1 else lr
+
+    def theory_lr(self, plan: Plan, facts: Facts) -> float:
+        setting, rule = self.setting(plan, facts), plan.aggregator
+        if self.clip != 2 * setting.constants.largest_smoothness:
+            raise InputError("the theorem sets its own method.clip")
+        cohort = self.small_cohort(plan)
+        most = max(outvoted(rule, cohort, facts.byzantine), 0)
+        factor = max(setting.c_delta, c_delta(rule, cohort, most) or 0.0)
+        setting = replace(setting, c_delta=factor, honest=facts.count - facts.byzantine)
+        stretch = math.sqrt(facts.size) if rule.label in ("median", "trimmed-mean") else 1.0
+        return cohorts_lr(setting, self.chance, cohort - most, self.safe_cohorts(plan), stretch)
 
     def protocol(self, plan: Plan, space: Space) -> Protocol:
         assert self.clip is not None

@@ -5,6 +5,7 @@ from typing import Self
 
 from pydantic import PositiveInt
 
+from phalanx.core.errors import InputError
 from phalanx.core.facts import Facts
 from phalanx.core.parts import Trait
 from phalanx.estimators import recursive, restarted
@@ -15,6 +16,7 @@ from phalanx.protocols.central import Central
 from phalanx.protocols.method import Method
 from phalanx.protocols.plan import Plan
 from phalanx.protocols.uplinks import Direct
+from phalanx.theory.theorems import page_lr
 
 
 class PeriodicMethod(Method):
@@ -84,9 +86,16 @@ class Page(PageMethod):
     """
 
     name = "page"
+    analysed = True
 
     def default_p(self, plan: Plan, facts: Facts) -> float:
         return self.batch_size / (facts.typical("rows") + self.batch_size)
+
+    def theory_lr(self, plan: Plan, facts: Facts) -> float:
+        setting = self.setting(plan, facts)
+        if setting.c_delta or setting.omega:
+            raise InputError("the theorem is for the plain mean and no compressor")
+        return page_lr(setting, self.chance, self.batch_size)
 
     def protocol(self, plan: Plan, space: Space) -> Protocol:
         return Central(self.estimator(), Direct(plan.compressor), self.step_size)

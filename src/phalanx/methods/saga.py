@@ -4,6 +4,7 @@ from pydantic import PositiveFloat
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from phalanx.core.errors import InputError
+from phalanx.core.facts import Facts
 from phalanx.core.parts import Trait
 from phalanx.estimators import saga
 from phalanx.kernels.jit import Array, Indices
@@ -16,6 +17,7 @@ from phalanx.protocols.central import Central
 from phalanx.protocols.method import Method
 from phalanx.protocols.plan import Plan
 from phalanx.protocols.uplinks import Direct
+from phalanx.theory.theorems import byrd_saga_lr
 
 
 class SagaMethod(Method):
@@ -62,13 +64,25 @@ class ByrdSaga(Saga):
     """SAGA under a robust aggregator (Wu, Ling, Chen and Giannakis, 2020)."""
 
     name = "byrd-saga"
-    robust = True
+    robust = analysed = True
+
+    def theory_lr(self, plan: Plan, facts: Facts) -> float:
+        rule, setting = plan.aggregator, self.setting(plan, facts)
+        if rule.label != "geometric-median" or rule.steps() or setting.omega:
+            raise InputError(
+                "the theorem is for geometric-median with aggregator.bucket_size = 1, and no "
+                "compressor"
+            )
+        if not setting.constants.convexity:
+            raise InputError("the theorem needs a linear model with objective.l2 and no bias")
+        return byrd_saga_lr(setting, facts.byzantine / facts.count)
 
 
-class BrCsaga(ByrdSaga):
+class BrCsaga(Saga):
     """Byrd-SAGA with each estimate compressed as it is (Zhu and Ling, 2021)."""
 
     name = "br-csaga"
+    robust = True
 
     def needs(self) -> frozenset[Trait]:
         return super().needs() | {Trait.UNBIASED_COMPRESSOR}

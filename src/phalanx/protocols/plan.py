@@ -77,7 +77,7 @@ class Plan(Settings):
         parties = Parties.make(given.get("parties", {}))
         if "count" not in parties.model_fields_set and isinstance(data.train, tuple):
             parties = parties.replace(count=len(data.train))
-        rule = given.get("aggregator")
+        rule = method.aggregator(given.get("aggregator"))
         robust = method.robust or parties.byzantine > 0
         fallback = default_defence(model.is_linear) if robust else Aggregator.make("mean")
         aggregator = Aggregator.make(_named(rule, fallback.table()))
@@ -116,6 +116,9 @@ class Plan(Settings):
         for part in parts:
             for trait in sorted(part.needs() - offered, key=str):
                 raise InputError(f"{part.label} needs {trait.value}{self._way_out(trait)}")
+        if self.method.lr == "theory" and (not self.method.analysed or Trait.SADDLE in offered):
+            names = ", ".join(name for name, kind in Method.members().items() if kind.analysed)
+            raise InputError(f'method.lr = "theory" is for minimising with one of {names}')
         self.method.check(self)
         if self.privacy is not None:
             return checked_private(self, self.privacy)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from phalanx.aggregators.base import Aggregator
 from phalanx.aggregators.cloud import cloud_of
 from phalanx.aggregators.pre import clipping_factors
 from phalanx.core.messages import Arrays, Replies, Request
@@ -16,13 +15,7 @@ from phalanx.kernels.sampling import subsets
 from phalanx.protocols.base import Protocol
 from phalanx.protocols.coordinator import Coordinator
 from phalanx.protocols.uplinks import OnAggregate
-
-
-def outvoted(rule: Aggregator, inputs: int, byzantine: int) -> int:
-    """The most bad vectors, up to `byzantine`, that `rule` tolerates among `inputs`; or -1."""
-    return next(
-        (f for f in range(min(byzantine, inputs), -1, -1) if rule.least_inputs(f) <= inputs), -1
-    )
+from phalanx.theory.robustness import outvoted
 
 
 @dataclass(frozen=True)

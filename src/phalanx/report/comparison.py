@@ -83,7 +83,9 @@ def _labels(tables: Sequence[Values], empty: str = "") -> list[str]:
 
     def word(key: str, value: Any) -> str:
         text = str(value).removeprefix(folder)
-        return text if key.endswith(".name") else f"{key.rpartition('.')[2]}={text}"
+        if key in ("method.name", "aggregator.name", "attack.name"):
+            return text
+        return f"{key.removesuffix('.name').rpartition('.')[2]}={text}"
 
     return [
         ", ".join(word(key, table[key]) for key in chosen if key in table) or empty
@@ -141,7 +143,7 @@ def curves(comparison: Comparison, metric: str, cost: str) -> Figure:
     margins = {"left": 0.8 / width, "right": 1 - 0.2 / width, "top": 1 - 0.3 / height}
     layout = {**margins, "bottom": (legend + 0.5) / height, "wspace": 0.1, "hspace": 0.42}
     panels = figure.subplots(down, across, sharey=True, squeeze=False, gridspec_kw=layout).flat
-    styles = {
+    styles: dict[str, dict[str, Any]] = {
         name: {"color": f"C{index % 10}", "linestyle": _DASHES[index // 10 % 4], "linewidth": 1.3}
         for index, name in enumerate(defences)
     }

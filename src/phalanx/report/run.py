@@ -7,6 +7,7 @@ import numpy as np
 import tomli_w
 
 from phalanx.report.classes import class_section, ranking_section
+from phalanx.report.bans import bans_section
 from phalanx.report.page import Section, Table, panel, render
 from phalanx.report.participation import simulated_time, staleness
 from phalanx.report.parties import columns_section, parties_section
@@ -108,6 +109,7 @@ _SECTIONS: list[Callable[[Record], Section | None]] = [
     staleness,
     parties_section,
     topology_section,
+    bans_section,
     _suspicion,
     columns_section,
     _settings,

@@ -18,6 +18,9 @@ from phalanx.runners.private import simulated_terms
 class Simulation(Runner):
     """Runs all the parties in this process, some of them under an adversary's control."""
 
+    attackers_answer = False
+    """Whether attackers run the party half even if their attack ignores their own data."""
+
     def __init__(
         self, plan: Plan, holdings: Holdings, key: Key, adversary: Adversary | None = None
     ) -> None:
@@ -26,12 +29,18 @@ class Simulation(Runner):
         self.adversary = adversary
         self.honest = self.everyone if adversary is None else self.everyone[: adversary.first]
         poison = None if adversary is None else adversary.poison
+<<<<<<< Updated upstream
         # Attackers that ignore their own data need not compute anything, unless they have masks
         # and budgets to keep up.
         idle = adversary is not None and not adversary.attack.trains and plan.privacy is None
         terms = None if plan.privacy is None else simulated_terms(adversary)
         hosted = self.honest if idle else self.everyone
         self.site = Site(plan, holdings, hosted, key, poison, terms=terms)
+=======
+        # Attackers that ignore their own data need not compute anything.
+        idle = adversary is not None and not (adversary.attack.trains or self.attackers_answer)
+        self.site = Site(plan, holdings, self.honest if idle else self.everyone, key, poison)
+>>>>>>> Stashed changes
         self.assessed = self.honest
         """The parties on whose rows the loss is measured."""
         self._working = self.site.hosted
