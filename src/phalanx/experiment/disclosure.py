@@ -1,0 +1,88 @@
+"""`join --dry-run`: check a party's rows, and say what would leave it. None of it is sent."""
+
+import json
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tomli_w
+
+from phalanx.core.errors import RunError
+from phalanx.core.messages import Request
+from phalanx.core.random import Key
+from phalanx.experiment.join import Contribution
+from phalanx.privacy.terms import Terms
+from phalanx.protocols.plan import Plan
+from phalanx.protocols.site import Site
+from phalanx.runners.network import wire
+from phalanx.runners.network.audit import Audit, printable
+from phalanx.runners.network.identity import PARTY, Identity, Signer
+from phalanx.runners.network.line import Line
+from phalanx.runners.network.offer import accept, offer_of
+from phalanx.runners.network.party import Welcome
+from phalanx.runners.network.switchboard import Switchboard
+from phalanx.runners.network.vetting import SCORE_BINS
+
+
+def disclosure(address: str, identity: Path, contribution: Contribution) -> str:
+    """The plan on offer and everything that this party would send under it, as text."""
+    member = Identity(identity, PARTY)
+    offer = _fetch_offer(address, member)
+    terms = Terms()
+    if offer is None:
+        lead = f"No coordinator answers at {address}, so this assumes the default settings."
+        plan = Plan.make({"device": contribution.device, **contribution.parts})
+    else:
+        plan = accept(offer, contribution.parts, contribution.device)
+        terms = replace(contribution.terms, ledger=None, identity=Signer(member, "", ()))
+        lead = f"The coordinator's plan:\n\n{tomli_w.dumps(offer_of(plan))}"
+    key = Key.from_system()
+    holdings = contribution.holdings(plan, key)
+    party = np.array([0])
+    site = Site(plan, holdings, party, key, terms=terms)
+    summary = site.survey(Request("summarise", 0), party)[0].settings
+    paragraphs = [
+        lead,
+        f"The data has {holdings.counts[0]:,} training rows. At set-up, this would be sent:",
+        json.dumps(summary, indent=2, ensure_ascii=False),
+        *_later(plan, bool(holdings.test)),
+        "Nothing has been sent.",
+    ]
+    lines = "\n\n".join(paragraphs).split("\n")
+    return "\n".join(printable(line, len(line)) for line in lines)
+
+
+def _later(plan: Plan, tested: bool) -> list[str]:
+    """What follows the summary."""
+    privacy = plan.privacy
+    noisy = privacy is not None and privacy.noisy
+    masked = privacy is not None and privacy.secure_aggregation
+    form = "whole" if plan.compressor.label == "none" else f"compressed by {plan.compressor.label}"
+    if privacy is not None and noisy:
+        form = f"clipped, with noise added at the {privacy.noise_at}"
+    receiver = "the coordinator" if plan.topology is None else "the neighbours"
+    measured = "the number of rows, and averages such as their smoothness"
+    evaluated = "the mean loss" if masked else "the mean loss and its gradient"
+    if noisy:
+        measured, evaluated = "at most a noisy count of the rows", "the budget spent"
+    if tested and (privacy is None or not noisy or privacy.public_test):
+        evaluated += f"; for the test rows, counts by class and {SCORE_BINS} bins of scores"
+    return [
+        f"Then, for automatic settings: {measured}.",
+        f"In each of {plan.rounds:,} rounds, to {receiver}: the vectors of {plan.method.label}, "
+        f"{form}{', masked' * masked}, and the model's buffers if it has any.",
+        f"At each evaluation: {evaluated}.",
+    ]
+
+
+def _fetch_offer(address: str, member: Identity) -> dict[str, Any] | None:
+    with closing(Switchboard(member)) as board:
+        line = Line(board, Audit(None), address, {"dry_run": True})
+        try:
+            return Welcome.read(line.receive(redial=False), member.member.name).plan
+        except ConnectionError:
+            return None
+        except wire.WireError as error:
+            raise RunError(f"the coordinator broke the protocol: {printable(str(error))}") from None

@@ -1,0 +1,1 @@
+"""Running between organisations: one process for each member, joined by mutual TLS."""
