@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-EXTRAS := dev,privacy
+EXTRAS := dev,network,privacy,ray
 
 .PHONY: demo test lint docs
 

@@ -10,10 +10,13 @@ if TYPE_CHECKING:
     from phalanx.experiment.advice import advise
     from phalanx.experiment.api import train
     from phalanx.experiment.predictor import Predictor, load
+    from phalanx.experiment.join import join
     from phalanx.experiment.reports import write_report
     from phalanx.experiment.result import Result
+    from phalanx.experiment.serve import serve
     from phalanx.experiment.simulate import run
     from phalanx.experiment.sweep import sweep
+    from phalanx.runners.network.authority import provision
 
 __all__ = [
     "DivergenceError",
@@ -25,7 +28,10 @@ __all__ = [
     "aggregate",
     "load",
     "advise",
+    "join",
+    "provision",
     "run",
+    "serve",
     "sweep",
     "train",
     "write_report",
@@ -38,7 +44,10 @@ _HOMES = {
     "aggregate": "phalanx.aggregators.standalone",
     "load": "phalanx.experiment.predictor",
     "advise": "phalanx.experiment.advice",
+    "join": "phalanx.experiment.join",
+    "provision": "phalanx.runners.network.authority",
     "run": "phalanx.experiment.simulate",
+    "serve": "phalanx.experiment.serve",
     "sweep": "phalanx.experiment.sweep",
     "train": "phalanx.experiment.api",
     "write_report": "phalanx.experiment.reports",

@@ -6,6 +6,7 @@ import typer
 
 from phalanx.cli import listing, predict, run, sweep
 from phalanx.cli import advise, audit, listing, run, sweep
+from phalanx.cli import listing, network, run, sweep
 from phalanx.core.errors import InputError, PhalanxError
 
 app = typer.Typer(
@@ -21,6 +22,9 @@ app.command("report")(sweep.report)
 app.command("predict")(predict.predict)
 app.command("audit")(audit.audit)
 app.command("advise")(advise.advise)
+app.command("provision")(network.provision)
+app.command("serve")(network.serve)
+app.command("join")(network.join)
 app.command("list")(listing.list_parts)
 
 

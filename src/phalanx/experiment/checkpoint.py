@@ -22,18 +22,18 @@ class Checkpoint:
     record: dict[str, Any]
     """JSON values."""
 
-    def save(self, folder: RunFolder) -> None:
+    def save(self, folder: RunFolder, name: str = _NAME) -> None:
         record = json.dumps({"format_version": FORMAT_VERSION, **self.record}).encode()
         # Cloning separates tensors that share memory, which the format does not allow.
-        arrays = {name: array.cpu().contiguous().clone() for name, array in self.arrays.items()}
+        arrays = {key: array.cpu().contiguous().clone() for key, array in self.arrays.items()}
         arrays["record"] = _as_tensor(record)
         arrays["digest"] = _digest(arrays)
-        folder.write(_NAME, safetensors.torch.save(arrays), private=True)
+        folder.write(name, safetensors.torch.save(arrays), private=True)
 
     @classmethod
-    def load(cls, folder: RunFolder, device: str = "cpu") -> Self | None:
+    def load(cls, folder: RunFolder, device: str = "cpu", name: str = _NAME) -> Self | None:
         """The folder's checkpoint, or `None` if the run never wrote one."""
-        path = folder.path / _NAME
+        path = folder.path / name
         if not path.exists():
             return None
         try:
@@ -46,7 +46,7 @@ class Checkpoint:
         record = json.loads(arrays.pop("record").numpy().tobytes())
         if record["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer version of Phalanx")
-        return cls({name: array.to(device, copy=True) for name, array in arrays.items()}, record)
+        return cls({key: array.to(device, copy=True) for key, array in arrays.items()}, record)
 
 
 def _as_tensor(content: bytes) -> torch.Tensor:

@@ -1,8 +1,8 @@
 """The whole experiment file."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from phalanx.aggregators.base import a_fifth
 from phalanx.attacks.base import Attack
@@ -11,6 +11,7 @@ from phalanx.protocols.plan import Plan
 from phalanx.protocols.private.rules import has_secret_cohorts
 from phalanx.protocols.private.statement import private_guarantee
 from phalanx.runners.clock import Clock
+from phalanx.runners.network.settings import NetworkSettings
 
 
 class Experiment(Plan):
@@ -32,6 +33,7 @@ class Experiment(Plan):
     """Whether each party also trains on its own rows, for comparison. Default: in runs that write
     a report, on tables with test rows and 2 to 20 parties."""
     attack: Attack | None = None
+    network: Annotated[NetworkSettings, BeforeValidator(NetworkSettings.make)] | None = None
     clock: Clock | None = None
 
     @classmethod

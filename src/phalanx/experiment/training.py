@@ -19,6 +19,7 @@ from phalanx.experiment.predictor import Predictor
 from phalanx.experiment.process import Stopwatch, deferred_interrupts, threads_for
 from phalanx.experiment.result import Result
 from phalanx.experiment.schema import Experiment
+from phalanx.protocols.coordinator import Coordinator
 from phalanx.protocols.drawn import adopt_drawn, is_due, keep_drawn
 from phalanx.protocols.evaluation import evaluate
 from phalanx.protocols.schedules import Constant
@@ -31,6 +32,7 @@ _BLOW_UP = 1e6
 """A loss this many times the starting one has diverged, though it has not yet overflowed."""
 _TICK_SECONDS = 0.1
 _MAY_CHANGE = ("rounds", "eval_every", "checkpoint_seconds", "device", "alone")
+_MAY_CHANGE = ("rounds", "eval_every", "checkpoint_seconds", "device", "network")
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Training:
         assert isinstance(self.agreement.plan, Experiment)
         self.experiment = self.agreement.plan
         self.coordinator = self.agreement.coordinator
+        self.play: Callable[[Coordinator], None] = self.agreement.protocol.round
         self.stopwatch = Stopwatch()
         self.history: list[Row] = []
         self._details: dict[str, Any] = {}
@@ -126,7 +129,7 @@ class Training:
     def _advance(self, until: int, interrupted: threading.Event) -> None:
         """Run rounds up to `until`, but return after a tick so that the caller stays responsive."""
         coordinator, rounds = self.coordinator, self.experiment.rounds
-        play, schedule = self.agreement.protocol.round, self.experiment.method.schedule
+        play, schedule = self.play, self.experiment.method.schedule
         varies = schedule != Constant()
         deadline = time.monotonic() + _TICK_SECONDS
         with self.stopwatch.running():
@@ -156,7 +159,8 @@ class Training:
         history[len(history) - repeated :] = [row]
         if self.options.folder is not None:
             self.options.folder.write_metrics(history)
-        if "loss" in row and not abs(row["loss"]) <= _BLOW_UP * max(abs(history[0]["loss"]), 1):
+        first = next((row["loss"] for row in history if "loss" in row), 0)
+        if "loss" in row and not abs(row["loss"]) <= _BLOW_UP * max(abs(first), 1):
             raise DivergenceError(f"the loss is {row['loss']:.3g}")
         return self.options.callback is not None and self.options.callback(dict(row)) is True
 
@@ -246,7 +250,9 @@ class Training:
 def _check_same(saved: dict[str, Any], now: dict[str, Any], prefix: str = "") -> None:
     for key in {**saved, **now}:
         old, new, path = saved.get(key), now.get(key), prefix + key
+        if path in (*_MAY_CHANGE, "data.train", "data.test"):
+            continue
         if isinstance(old, dict) and isinstance(new, dict):
             _check_same(old, new, f"{path}.")
-        elif old != new and path not in (*_MAY_CHANGE, "data.train", "data.test"):
+        elif old != new:
             raise InputError(f"cannot resume with {path} = {new!r}: the run used {old!r}")

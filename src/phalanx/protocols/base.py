@@ -29,6 +29,11 @@ class Protocol(ABC):
     def collect(self, coordinator: Coordinator) -> None:  # noqa: B027
         """Before an evaluation: bring `state["point"]` up to date, if rounds do not."""
 
+    def forget(self, coordinator: Coordinator, party: int) -> None:
+        """Between rounds: `party` has lost its memory, and is again one that has never replied."""
+        if (mirror := coordinator.state.get("mirror")) is not None:
+            coordinator.state["mirror"] = mirror.index_fill(0, mirror.new_tensor(party).long(), 0)
+
     def metrics(self, coordinator: Coordinator) -> dict[str, float]:
         """Further columns for `metrics.csv`."""
         return {}

@@ -26,10 +26,10 @@ def evaluate(coordinator: Coordinator) -> tuple[dict[str, float], dict[str, Any]
     metrics: dict[str, float] = {
         "sample_gradients": sum(int(statement.arrays["samples"]) for statement in statements)
     }
-    # Private parties withhold these.
-    if all("loss" in statement.arrays for statement in statements):
+    # Private parties withhold these, and on a network nobody may have answered.
+    if statements and all("loss" in statement.arrays for statement in statements):
         metrics["loss"] = float(_mean(statements, "loss"))
-    if all("gradient" in statement.arrays for statement in statements):
+    if statements and all("gradient" in statement.arrays for statement in statements):
         metrics["grad_norm"] = float(_mean(statements, "gradient").norm())
     tests = coordinator.channel.survey(Request("test", coordinator.round, model))
     if not tests:

@@ -8,6 +8,7 @@ import tomli_w
 
 from phalanx.report.classes import class_section, ranking_section
 from phalanx.report.bans import bans_section
+from phalanx.report.network import network_section
 from phalanx.report.page import Section, Table, panel, render
 from phalanx.report.participation import simulated_time, staleness
 from phalanx.report.parties import columns_section, parties_section
@@ -101,6 +102,7 @@ def _settings(record: Record) -> Section:
 
 _SECTIONS: list[Callable[[Record], Section | None]] = [
     _results,
+    network_section,
     _convergence,
     privacy_section,
     ranking_section,
