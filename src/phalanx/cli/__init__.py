@@ -7,6 +7,7 @@ import typer
 from phalanx.cli import listing, predict, run, sweep
 from phalanx.cli import advise, audit, listing, run, sweep
 from phalanx.cli import listing, network, run, sweep
+from phalanx.cli import listing, proxy, run, sweep
 from phalanx.core.errors import InputError, PhalanxError
 
 app = typer.Typer(
@@ -26,6 +27,7 @@ app.command("provision")(network.provision)
 app.command("serve")(network.serve)
 app.command("join")(network.join)
 app.command("list")(listing.list_parts)
+app.add_typer(proxy.app, name="proxy")
 
 
 def main() -> None:
