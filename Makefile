@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-EXTRAS := dev,network,privacy,ray
+EXTRAS := dev,network,privacy,proxy,ray
 
 .PHONY: demo test lint docs
 
@@ -29,5 +29,5 @@ $(BIN)/python:
 
 .venv/.installed-extras: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[$(EXTRAS)]"
-	$(INSTALL) --no-deps byzfl
+	$(INSTALL) --no-deps byzfl mlc-chakra
 	touch $@

@@ -30,7 +30,7 @@ COLUMNS = ["second copy of the original", *PROXIES, "epsilon 1", "epsilon 1"]
 
 
 def measure(family: str, seed: int, costs: Costs, rounds: int) -> tuple[np.ndarray, np.ndarray]:
-    """At one and two threads: the original's seconds, and each column's time over the original's."""
+    """At one and two threads: the original's seconds, and each column's time relative to it."""
     build = partial(training, family, seed)
     profile = Workload(build=build, steps=1, timed=False).profile(costs)
     steps = [build(), build(), *(proxy_step(release(profile, PROXIES[c])) for c in COLUMNS[1:])]

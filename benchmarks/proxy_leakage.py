@@ -36,7 +36,10 @@ def draws(profile: Profile, privacy: Privacy, count: int, seed: int) -> list[Noi
 
 def lone_products(profile: Profile) -> Iterator[tuple[Cell, tuple[int, ...]]]:
     """The grid cells that hold a single call of a matrix product, with its true shape."""
-    cells = {true: Cell(true.operator, OPERATORS[true.operator].nearest(true.shape)) for true in profile.work}
+    cells = {
+        true: Cell(true.operator, OPERATORS[true.operator].nearest(true.shape))
+        for true in profile.work
+    }
     crowding = Counter(cells.values())
     for true, cell in cells.items():
         once = math.isclose(profile.work[true], profile.costs.scale * profile.costs.price(*true))
@@ -58,7 +61,9 @@ def invert(cell: Cell, released: Sequence[float], costs: Costs) -> list[tuple[in
         above = np.searchsorted(prices[order], wanted).clip(max=len(prices) - 1)
         for found in (order[above], order[above - 1]):
             misses = np.abs(prices[found] - wanted)
-            guesses = np.column_stack([np.full(len(found), size), n[found // len(k)], k[found % len(k)]])
+            guesses = np.column_stack(
+                [np.full(len(found), size), n[found // len(k)], k[found % len(k)]]
+            )
             shapes[misses < best] = guesses[misses < best]
             best = np.minimum(best, misses)
     return list(map(tuple, shapes.tolist()))
@@ -122,7 +127,9 @@ def main() -> None:
             for noisy in each
         ]
         (model, family), (blind, _) = identified(shown, True), identified(withheld, False)
-        rows.append([epsilon, f"{model:.0%}", f"{blind:.0%}", f"{family:.0%}", f"{np.mean(mix):.2f}"])
+        rows.append(
+            [epsilon, f"{model:.0%}", f"{blind:.0%}", f"{family:.0%}", f"{np.mean(mix):.2f}"]
+        )
     print(f"{len(profiles)} models in {len(FAMILIES)} families:\n")
     header = ["epsilon", "model identified", "same, sizes withheld", "family", "class-mix error"]
     print_table(header, rows)

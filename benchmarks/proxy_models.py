@@ -1,5 +1,6 @@
 """Random training steps in five families. No part of the proxy compiler is fitted on them."""
 
+import itertools
 import random
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +16,7 @@ def mlp(rng: random.Random) -> tuple[nn.Module, Tensor]:
     widths = [rng.randint(100, 500) for _ in range(rng.randint(3, 5))]
     activation, dropout = rng.choice([nn.ReLU, nn.GELU, nn.Tanh]), rng.random() < 0.3
     layers = []
-    for before, after in zip(widths, widths[1:], strict=False):
+    for before, after in itertools.pairwise(widths):
         layers += [nn.Linear(before, after), activation(), *[nn.Dropout(0.1)] * dropout]
     inputs = torch.randn(rng.randint(48, 256), widths[0])
     return nn.Sequential(*layers, nn.Linear(widths[-1], CLASSES)), inputs

@@ -10,8 +10,8 @@ from contextlib import suppress
 
 import phalanx
 from phalanx.core.random import Key
+from phalanx.experiment.consortium.serve import Server
 from phalanx.experiment.folder import RunFolder
-from phalanx.experiment.serve import Server
 from phalanx.experiment.training import Options
 
 NAMES = ["ann", "bob", "cy", "dee", "eve"]

@@ -9,13 +9,13 @@ if TYPE_CHECKING:
     from phalanx.aggregators.standalone import aggregate
     from phalanx.experiment.advice import advise
     from phalanx.experiment.api import train
+    from phalanx.experiment.consortium.join import join
+    from phalanx.experiment.consortium.serve import serve
     from phalanx.experiment.predictor import Predictor, load
-    from phalanx.experiment.join import join
     from phalanx.experiment.reports import write_report
     from phalanx.experiment.result import Result
-    from phalanx.experiment.serve import serve
     from phalanx.experiment.simulate import run
-    from phalanx.experiment.sweep import sweep
+    from phalanx.experiment.sweeps.run import sweep
     from phalanx.runners.network.authority import provision
 
 __all__ = [
@@ -25,10 +25,10 @@ __all__ = [
     "Predictor",
     "Result",
     "RunError",
-    "aggregate",
-    "load",
     "advise",
+    "aggregate",
     "join",
+    "load",
     "provision",
     "run",
     "serve",
@@ -44,11 +44,11 @@ _HOMES = {
     "aggregate": "phalanx.aggregators.standalone",
     "load": "phalanx.experiment.predictor",
     "advise": "phalanx.experiment.advice",
-    "join": "phalanx.experiment.join",
+    "join": "phalanx.experiment.consortium.join",
     "provision": "phalanx.runners.network.authority",
     "run": "phalanx.experiment.simulate",
-    "serve": "phalanx.experiment.serve",
-    "sweep": "phalanx.experiment.sweep",
+    "serve": "phalanx.experiment.consortium.serve",
+    "sweep": "phalanx.experiment.sweeps.run",
     "train": "phalanx.experiment.api",
     "write_report": "phalanx.experiment.reports",
 }

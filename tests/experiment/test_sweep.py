@@ -12,8 +12,8 @@ import pytest
 import tomli_w
 
 import phalanx
-from phalanx.experiment import cell
-from phalanx.experiment.grid import cells_of, with_overrides
+from phalanx.experiment.sweeps import cell
+from phalanx.experiment.sweeps.grid import cells_of, with_overrides
 from phalanx.report.record import Record
 from phalanx.report.runs import best_groups, read_sweep
 from tests.problems import classification

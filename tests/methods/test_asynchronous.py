@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import phalanx
-from phalanx.protocols.discounts import Discount
+from phalanx.protocols.local.discounts import Discount
 from tests.federated import PARTIES, end_point, repeated, scalar_run, traced
 from tests.problems import Always100, classification, quadratic
 

@@ -19,7 +19,7 @@ from phalanx.experiment.schema import Experiment
 from phalanx.experiment.simulate import prepare
 from phalanx.experiment.training import Options
 from phalanx.methods.local import LocalMethod
-from phalanx.protocols.local import COUNT, Local
+from phalanx.protocols.local.rounds import COUNT, Local
 from tests.federated import PARTIES, end_point, repeated, scalar_run
 from tests.problems import Always100, classification, quadratic, scalar_model, weights
 

@@ -19,7 +19,7 @@ from phalanx.experiment.simulate import prepare
 from phalanx.experiment.training import Options
 from phalanx.kernels.sampling import uniform_rows
 from phalanx.protocols.drawn import adopt_drawn, keep_drawn
-from phalanx.protocols.evaluation import evaluate
+from phalanx.protocols.evaluation.surveys import evaluate
 from tests.methods.test_marina import NEVER, descent, fit, gradient, single_rows
 from tests.problems import FACTORS, classification, quadratic, scalar_model, trajectory, weights
 
@@ -425,7 +425,12 @@ def test_a_cohort_of_rejected_replies_does_not_stop_the_run():
 
 def test_the_full_cohort_must_outvote_the_tolerated():
     with pytest.raises(phalanx.InputError, match="needs at least 3"):
-        fit(replicated(), {"name": "byz-vr-marina-pp", "full_cohort": 2}, aggregator="median", byzantine=1)
+        fit(
+            replicated(),
+            {"name": "byz-vr-marina-pp", "full_cohort": 2},
+            aggregator="median",
+            byzantine=1,
+        )
     with pytest.raises(phalanx.InputError, match=r"method\.cohort <= "):
         phalanx.train(LINEAR, replicated(), method={"name": "byz-vr-marina-pp", "cohort": 6})
 

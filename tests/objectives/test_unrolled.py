@@ -39,10 +39,11 @@ def test_it_agrees_with_stepping(model, method, monkeypatch):
 
     monkeypatch.setattr("phalanx.objectives.unrolled._SLICE_VALUES", 5000)
     monkeypatch.setattr(
-        "phalanx.protocols.descent.unrolled", lambda *given: calls.append(1) or unrolled(*given)
+        "phalanx.protocols.local.descent.unrolled",
+        lambda *given: calls.append(1) or unrolled(*given),
     )
     fast = train()
-    monkeypatch.setattr("phalanx.protocols.descent.pays", lambda *given: False)
+    monkeypatch.setattr("phalanx.protocols.local.descent.pays", lambda *given: False)
     plain = train()
     assert len(calls) == 4
     torch.testing.assert_close(weights(fast), weights(plain), atol=1e-12, rtol=0)

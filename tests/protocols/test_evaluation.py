@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 import phalanx
-from phalanx.protocols.ranking import Ranking
+from phalanx.protocols.evaluation.ranking import Ranking
 from tests.problems import classification
 
 

@@ -15,8 +15,8 @@ from phalanx.attacks import Attack
 from phalanx.attacks.dissensus import Dissensus
 from phalanx.core.peers import MISSING, Inbox
 from phalanx.experiment.schema import Experiment
-from phalanx.protocols.mixing import Clipped, Nearest, Weighted
-from phalanx.protocols.topology import Topology
+from phalanx.protocols.gossip.mixing import Clipped, Nearest, Weighted
+from phalanx.protocols.gossip.topology import Topology
 from tests.nested import held, set_up, with_unit_noise
 from tests.problems import classification, quadratic, scalar_model, weights
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from phalanx.core.errors import InputError
-from phalanx.protocols.servers import Server
+from phalanx.protocols.local.servers import Server
 
 
 def path(spec, updates, rounds=1000):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import phalanx
 from phalanx import InputError
-from phalanx.protocols.topology import Topology
+from phalanx.protocols.gossip.topology import Topology
 from tests.problems import classification
 
 NAMED = [

@@ -4,10 +4,7 @@ import sys
 
 import typer
 
-from phalanx.cli import listing, predict, run, sweep
-from phalanx.cli import advise, audit, listing, run, sweep
-from phalanx.cli import listing, network, run, sweep
-from phalanx.cli import listing, proxy, run, sweep
+from phalanx.cli import advise, audit, listing, network, predict, proxy, run, sweep
 from phalanx.core.errors import InputError, PhalanxError
 
 app = typer.Typer(

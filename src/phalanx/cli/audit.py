@@ -18,8 +18,8 @@ def audit(
     seeds: Annotated[int, typer.Option(metavar="N", help="Runs of each attack.")] = 1,
 ) -> None:
     """Run every attack against one configuration, and name the worst."""
-    from phalanx.experiment.audit import audit_cells, ranked
-    from phalanx.experiment.sweep import on_this_machine
+    from phalanx.experiment.sweeps.audit import audit_cells, ranked
+    from phalanx.experiment.sweeps.run import on_this_machine
     from phalanx.report.runs import choose_metric, read_sweep
 
     hire, out = on_this_machine(jobs), out or fresh_folder()

@@ -68,8 +68,8 @@ def serve(
     table = read_arguments(arguments, saved if resume and saved.exists() else None)
     _need_extra()
     from phalanx.cli.watch import watch
+    from phalanx.experiment.consortium.serve import Server
     from phalanx.experiment.folder import RunFolder
-    from phalanx.experiment.serve import Server
     from phalanx.experiment.training import Options
 
     _show_events()
@@ -123,8 +123,8 @@ def join(
     if out is None and not dry_run:
         raise InputError("give --out DIR, the folder for the model and checkpoints")
     _need_extra()
-    from phalanx.experiment import disclosure
-    from phalanx.experiment import join as joining
+    from phalanx.experiment.consortium import disclosure
+    from phalanx.experiment.consortium import join as joining
     from phalanx.privacy.terms import Terms
 
     if out is None or dry_run:

@@ -19,7 +19,9 @@ def show(fidelity: Fidelity) -> None:
     if fidelity.noise_floor is None:
         typer.echo("The tensors are fake, so nothing ran: seconds are modelled.")
     else:
-        typer.echo(f"Noise floor: a second copy of the original is {fidelity.noise_floor:+.0%} off.")
+        typer.echo(
+            f"Noise floor: a second copy of the original is {fidelity.noise_floor:+.0%} off."
+        )
     typer.echo(f"\nOperator mix: {fidelity.mix_error:.0%} of the work is in the wrong class.")
     for kind, pair in fidelity.mix.items():
         if max(pair) >= 0.005:

@@ -13,8 +13,8 @@ from phalanx.core.errors import RunError
 from phalanx.experiment.file import Table, read_experiment
 
 if TYPE_CHECKING:
-    from phalanx.experiment.grid import Cell
-    from phalanx.experiment.workers import Workers
+    from phalanx.experiment.sweeps.grid import Cell
+    from phalanx.experiment.sweeps.workers import Workers
 
 Jobs = Annotated[
     int | None, typer.Option(metavar="N", help="Runs at a time. Default: one for each core.")
@@ -33,8 +33,8 @@ def sweep(
     arguments: ExperimentArguments = None, out: Out = None, jobs: Jobs = None, metric: Metric = None
 ) -> None:
     """Run every cell of the [sweep] grids. Repeat it with the same --out to continue."""
-    from phalanx.experiment.grid import cells_of
-    from phalanx.experiment.sweep import on_this_machine
+    from phalanx.experiment.sweeps.grid import cells_of
+    from phalanx.experiment.sweeps.run import on_this_machine
 
     hire, out = on_this_machine(jobs), out or fresh_folder()
     failed = run_with_progress(cells_of(read_grids(arguments)), out, hire)
@@ -55,7 +55,7 @@ def report(
 
 def read_grids(arguments: list[str] | None) -> Table:
     """The tables that a file and overrides give, where overrides may add to the grids."""
-    from phalanx.experiment.grid import with_overrides
+    from phalanx.experiment.sweeps.grid import with_overrides
 
     first, *rest = arguments or [""]
     if first and ("=" not in first or Path(first).is_file()):
@@ -68,7 +68,7 @@ def run_with_progress(cells: Sequence["Cell"], out: Path, hire: Callable[[int], 
     from rich.console import Console
     from rich.progress import track
 
-    from phalanx.experiment.sweep import run_cells
+    from phalanx.experiment.sweeps.run import run_cells
 
     console = Console(stderr=True)
     typer.echo(f"Sweeping {len(cells):,} runs into {out}")

@@ -17,7 +17,7 @@ from phalanx.experiment.minimum import is_convex, minimise
 from phalanx.experiment.simulate import prepare, with_data
 from phalanx.experiment.training import Options, Training
 from phalanx.methods.marina import ByzVrMarina, PageMethod
-from phalanx.protocols.evaluation import evaluate
+from phalanx.protocols.evaluation.surveys import evaluate
 from phalanx.runners.simulation import Simulation
 from phalanx.theory.constants import Constants, measure_constants
 from phalanx.theory.robustness import outvoted

@@ -12,10 +12,10 @@ from phalanx.core.settings import Settings
 from phalanx.methods import Method
 from phalanx.models import Model
 from phalanx.objectives import Objective
-from phalanx.protocols.discounts import Discount
+from phalanx.protocols.gossip.topology import Topology
+from phalanx.protocols.local.discounts import Discount
+from phalanx.protocols.local.servers import Server
 from phalanx.protocols.schedules import Schedule
-from phalanx.protocols.servers import Server
-from phalanx.protocols.topology import Topology
 
 FAMILIES: dict[str, type[Part]] = {
     "methods": Method,

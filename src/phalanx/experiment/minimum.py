@@ -11,7 +11,7 @@ import torch
 from phalanx.kernels.jit import Array
 from phalanx.objectives.losses import CrossEntropy, SquaredError
 from phalanx.protocols.coordinator import Coordinator
-from phalanx.protocols.evaluation import objective_at
+from phalanx.protocols.evaluation.surveys import objective_at
 from phalanx.protocols.plan import Plan
 from phalanx.protocols.setup import Agreement
 

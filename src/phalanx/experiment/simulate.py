@@ -16,7 +16,6 @@ from phalanx.data.holdings import Holdings, deal
 from phalanx.data.read import Loaded, load
 from phalanx.data.settings import DataSettings
 from phalanx.experiment.alone import Comparison
-from phalanx.experiment.file import anchored, overridden, read_experiment, with_value
 from phalanx.experiment.file import table_of, with_value
 from phalanx.experiment.folder import RunFolder
 from phalanx.experiment.result import Result

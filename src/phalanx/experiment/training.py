@@ -21,7 +21,7 @@ from phalanx.experiment.result import Result
 from phalanx.experiment.schema import Experiment
 from phalanx.protocols.coordinator import Coordinator
 from phalanx.protocols.drawn import adopt_drawn, is_due, keep_drawn
-from phalanx.protocols.evaluation import evaluate
+from phalanx.protocols.evaluation.surveys import evaluate
 from phalanx.protocols.schedules import Constant
 from phalanx.protocols.setup import set_up
 from phalanx.runners.base import Runner
@@ -31,8 +31,7 @@ Row = dict[str, float]
 _BLOW_UP = 1e6
 """A loss this many times the starting one has diverged, though it has not yet overflowed."""
 _TICK_SECONDS = 0.1
-_MAY_CHANGE = ("rounds", "eval_every", "checkpoint_seconds", "device", "alone")
-_MAY_CHANGE = ("rounds", "eval_every", "checkpoint_seconds", "device", "network")
+_MAY_CHANGE = ("rounds", "eval_every", "checkpoint_seconds", "device", "alone", "network")
 
 
 @dataclass(frozen=True)

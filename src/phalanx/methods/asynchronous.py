@@ -9,12 +9,12 @@ from phalanx.core.errors import InputError
 from phalanx.core.settings import Fraction
 from phalanx.methods.local import LocalSgdMethod
 from phalanx.objectives.base import Space
-from phalanx.protocols.asynchronous import Buffered, Mixing, PerStep
 from phalanx.protocols.base import Protocol
-from phalanx.protocols.corrections import Correction, Proximal
-from phalanx.protocols.discounts import Discount, Polynomial
+from phalanx.protocols.local.asynchronous import Buffered, Mixing, PerStep
+from phalanx.protocols.local.corrections import Correction, Proximal
+from phalanx.protocols.local.discounts import Discount, Polynomial
+from phalanx.protocols.local.servers import PlainServer
 from phalanx.protocols.plan import Plan
-from phalanx.protocols.servers import PlainServer
 
 _BUFFER = 10
 

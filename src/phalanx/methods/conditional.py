@@ -8,9 +8,9 @@ from phalanx.estimators.warm import WarmStart
 from phalanx.methods.local import LocalMethod
 from phalanx.objectives.base import Space
 from phalanx.protocols.base import Protocol
+from phalanx.protocols.gossip.serverless import ServerlessMethod
 from phalanx.protocols.method import BatchSize, Method
 from phalanx.protocols.plan import Plan
-from phalanx.protocols.serverless import ServerlessMethod
 
 
 class RecursiveMethod(Method):

@@ -6,9 +6,9 @@ from phalanx.core.settings import Fraction
 from phalanx.methods.marina import PageMethod
 from phalanx.objectives.base import Space
 from phalanx.protocols.base import Protocol
-from phalanx.protocols.central import Central
+from phalanx.protocols.central.rounds import Central
+from phalanx.protocols.central.shifts import Dasha
 from phalanx.protocols.plan import Plan
-from phalanx.protocols.shifts import Dasha
 from phalanx.theory.theorems import dasha_lr
 
 

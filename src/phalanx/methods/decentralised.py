@@ -6,8 +6,8 @@ from phalanx.core.settings import Decay
 from phalanx.estimators.minibatch import Minibatch, Momentum
 from phalanx.objectives.base import Space
 from phalanx.protocols.base import Protocol
+from phalanx.protocols.gossip.serverless import ServerlessMethod
 from phalanx.protocols.plan import Plan
-from phalanx.protocols.serverless import ServerlessMethod
 
 
 class DPsgd(ServerlessMethod):

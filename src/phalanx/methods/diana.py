@@ -9,10 +9,10 @@ from phalanx.estimators.minibatch import Minibatch
 from phalanx.methods.sgd import Sgd
 from phalanx.objectives.base import Space
 from phalanx.protocols.base import Protocol
-from phalanx.protocols.central import Central
+from phalanx.protocols.central.rounds import Central
+from phalanx.protocols.central.shifts import Shifted
 from phalanx.protocols.method import Method
 from phalanx.protocols.plan import Plan
-from phalanx.protocols.shifts import Shifted
 
 
 class BrCsgd(Sgd):

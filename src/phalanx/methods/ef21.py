@@ -11,11 +11,11 @@ from phalanx.core.parts import Trait
 from phalanx.estimators.minibatch import Minibatch
 from phalanx.objectives.base import Space
 from phalanx.protocols.base import Protocol
-from phalanx.protocols.central import Central
-from phalanx.protocols.downlink import CompressedDownlink
+from phalanx.protocols.central.downlink import CompressedDownlink
+from phalanx.protocols.central.rounds import Central
+from phalanx.protocols.central.shifts import Shifted
 from phalanx.protocols.method import BatchSize, Method
 from phalanx.protocols.plan import Plan
-from phalanx.protocols.shifts import Shifted
 from phalanx.theory.theorems import ef21_lr
 
 

@@ -13,9 +13,9 @@ from phalanx.core.settings import Decay
 from phalanx.methods.local import LocalSgdMethod
 from phalanx.objectives.base import Space
 from phalanx.protocols.base import Protocol
-from phalanx.protocols.corrections import ControlVariates, Correction, Proximal
-from phalanx.protocols.descent import Descent
-from phalanx.protocols.nova import Normalised
+from phalanx.protocols.local.corrections import ControlVariates, Correction, Proximal
+from phalanx.protocols.local.descent import Descent
+from phalanx.protocols.local.nova import Normalised
 from phalanx.protocols.plan import Plan
 
 

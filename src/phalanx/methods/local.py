@@ -10,13 +10,13 @@ from phalanx.estimators.base import Estimator
 from phalanx.estimators.minibatch import Minibatch
 from phalanx.objectives.base import Space
 from phalanx.protocols.base import Protocol
-from phalanx.protocols.corrections import Correction
-from phalanx.protocols.descent import Descent
-from phalanx.protocols.local import Local
+from phalanx.protocols.local.corrections import Correction
+from phalanx.protocols.local.descent import Descent
+from phalanx.protocols.local.rounds import Local
+from phalanx.protocols.local.servers import Server
+from phalanx.protocols.local.workload import Workload
 from phalanx.protocols.method import Method
 from phalanx.protocols.plan import Plan
-from phalanx.protocols.servers import Server
-from phalanx.protocols.workload import Workload
 
 MOST_STEPS = 1_000_000
 Steps = Annotated[int, Field(gt=0, le=MOST_STEPS)]

@@ -8,10 +8,10 @@ from phalanx.core.settings import Fraction
 from phalanx.estimators.recursive import Page
 from phalanx.objectives.base import Space
 from phalanx.protocols.base import Protocol
-from phalanx.protocols.central import Central
+from phalanx.protocols.central.rounds import Central
+from phalanx.protocols.central.uplinks import OnAggregate, OnOwnVector
 from phalanx.protocols.method import Method
 from phalanx.protocols.plan import Plan
-from phalanx.protocols.uplinks import OnAggregate, OnOwnVector
 from phalanx.theory.theorems import MarinaBounds, Setting, marina_2_lr
 
 

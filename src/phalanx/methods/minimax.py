@@ -20,12 +20,12 @@ from phalanx.methods.local import LocalMethod
 from phalanx.objectives.base import Space
 from phalanx.objectives.saddle import Saddle
 from phalanx.protocols.base import Protocol
-from phalanx.protocols.corrections import Correction
-from phalanx.protocols.descent import Descent
+from phalanx.protocols.gossip.serverless import ServerlessMethod
+from phalanx.protocols.local.corrections import Correction
+from phalanx.protocols.local.descent import Descent
+from phalanx.protocols.local.saddle import DualServerStep, Snapshot, Stages
 from phalanx.protocols.method import Method
 from phalanx.protocols.plan import Plan
-from phalanx.protocols.saddle import DualServerStep, Snapshot, Stages
-from phalanx.protocols.serverless import ServerlessMethod
 
 
 class SaddleMethod(Method):

@@ -4,10 +4,10 @@ from phalanx.core.settings import Decay
 from phalanx.estimators.recursive import Storm
 from phalanx.objectives.base import Space
 from phalanx.protocols.base import Protocol
-from phalanx.protocols.central import Central
+from phalanx.protocols.central.rounds import Central
+from phalanx.protocols.central.uplinks import Direct
 from phalanx.protocols.method import Method
 from phalanx.protocols.plan import Plan
-from phalanx.protocols.uplinks import Direct
 
 
 class BrMvr(Method):

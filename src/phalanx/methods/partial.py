@@ -13,9 +13,9 @@ from phalanx.methods.marina import PageMethod
 from phalanx.objectives.base import Space
 from phalanx.objectives.oracle import Oracle
 from phalanx.protocols.base import Protocol
+from phalanx.protocols.central.sampled import ClippedCohorts
+from phalanx.protocols.central.uplinks import OnAggregate
 from phalanx.protocols.plan import Plan
-from phalanx.protocols.sampled import ClippedCohorts
-from phalanx.protocols.uplinks import OnAggregate
 from phalanx.theory.cohorts import honest_cohorts
 from phalanx.theory.constants import Constants
 from phalanx.theory.robustness import c_delta, outvoted

@@ -12,10 +12,10 @@ from phalanx.estimators import recursive, restarted
 from phalanx.methods.marina import ByzVrMarina, PageMethod
 from phalanx.objectives.base import Space
 from phalanx.protocols.base import Protocol
-from phalanx.protocols.central import Central
+from phalanx.protocols.central.rounds import Central
+from phalanx.protocols.central.uplinks import Direct
 from phalanx.protocols.method import Method
 from phalanx.protocols.plan import Plan
-from phalanx.protocols.uplinks import Direct
 from phalanx.theory.theorems import page_lr
 
 

@@ -13,10 +13,10 @@ from phalanx.objectives.base import Space
 from phalanx.objectives.ledger import ledger_for
 from phalanx.objectives.oracle import Oracle
 from phalanx.protocols.base import Protocol
-from phalanx.protocols.central import Central
+from phalanx.protocols.central.rounds import Central
+from phalanx.protocols.central.uplinks import Direct
 from phalanx.protocols.method import Method
 from phalanx.protocols.plan import Plan
-from phalanx.protocols.uplinks import Direct
 from phalanx.theory.theorems import byrd_saga_lr
 
 

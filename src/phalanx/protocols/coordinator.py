@@ -14,7 +14,7 @@ from phalanx.core.random import Key
 from phalanx.kernels import order
 from phalanx.kernels.rows import mix
 from phalanx.objectives.base import Space
-from phalanx.protocols.suspicion import Suspicion
+from phalanx.protocols.evaluation.suspicion import Suspicion
 
 
 class Coordinator:

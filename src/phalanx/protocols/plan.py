@@ -16,9 +16,9 @@ from phalanx.data.settings import DataSettings
 from phalanx.models.base import Model
 from phalanx.objectives.base import Objective
 from phalanx.privacy.settings import Privacy
+from phalanx.protocols.gossip.topology import Topology
 from phalanx.protocols.method import Method
 from phalanx.protocols.private.rules import checked_private, maskable_attackers
-from phalanx.protocols.topology import Topology
 
 
 class Parties(Settings):
@@ -142,11 +142,6 @@ class Plan(Settings):
     @property
     def torch_dtype(self) -> torch.dtype:
         return torch.float64 if self.dtype == "float64" else torch.float32
-
-
-def a_fifth(count: int) -> int:
-    """The default number of bad parties: at least one, given three or more."""
-    return max(count // 5, int(count >= 3))
 
 
 def _default_method(spec: Any, allows_marina: bool) -> str:

@@ -92,7 +92,6 @@ def set_up(
 def build_model(plan: Plan, schema: Schema, seed: int) -> FlatModel:
     """The same starting model for every member that is given the same seed."""
     with seeded(seed):
-        module = plan.model.build(schema.shape, schema.outputs)
         module = plan.model.build(schema.shape, plan.objective.outputs(schema))
         return FlatModel(module, schema.shape, plan.torch_dtype, torch.device(plan.device))
 

@@ -15,7 +15,7 @@ from phalanx.data.shares import Shares
 from phalanx.estimators.base import Step
 from phalanx.kernels.jit import Indices
 from phalanx.privacy.terms import Terms
-from phalanx.protocols.evaluation import test_statements
+from phalanx.protocols.evaluation.surveys import test_statements
 from phalanx.protocols.plan import Plan
 from phalanx.protocols.private.floor import guard_for
 from phalanx.protocols.setup import build_model

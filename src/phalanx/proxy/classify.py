@@ -211,7 +211,7 @@ def _softmax(name: str, named: Named, result: Tensor) -> list[Calls]:
 
 @_rule("embedding index_select index gather take")
 def _gather(name: str, named: Named, result: Tensor) -> list[Calls]:
-    indices = [t for t in tensors_in(named.get("indices"), named.get("index"))]
+    indices = list(tensors_in(named.get("indices"), named.get("index")))
     masked = any(t.dtype == torch.bool for t in indices)
     rows = result.shape[0] if masked else max(t.numel() for t in indices)
     return _rows("gather", result.numel(), result.numel() // max(rows, 1))

@@ -125,7 +125,9 @@ class Workload(Settings):
         proxies = [proxy_step(release(p, Privacy(mode="exact"))) for p in (profile, yardstick)]
         # Processor time leaves out waiting, for a disk or for other processes.
         with threads(1):
-            seconds = alternate_for([step, *proxies], _TIMING_SECONDS, time.process_time, self.steps or 1)
+            seconds = alternate_for(
+                [step, *proxies], _TIMING_SECONDS, time.process_time, self.steps or 1
+            )
         _, seen, unit = ratios(seconds)
         if not self.timed and seen * _MOSTLY_UNSEEN > 1:
             return profile

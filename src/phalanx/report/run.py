@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import tomli_w
 
-from phalanx.report.classes import class_section, ranking_section
 from phalanx.report.bans import bans_section
+from phalanx.report.classes import class_section, ranking_section
 from phalanx.report.network import network_section
 from phalanx.report.page import Section, Table, panel, render
 from phalanx.report.participation import simulated_time, staleness

@@ -29,18 +29,13 @@ class Simulation(Runner):
         self.adversary = adversary
         self.honest = self.everyone if adversary is None else self.everyone[: adversary.first]
         poison = None if adversary is None else adversary.poison
-<<<<<<< Updated upstream
         # Attackers that ignore their own data need not compute anything, unless they have masks
         # and budgets to keep up.
-        idle = adversary is not None and not adversary.attack.trains and plan.privacy is None
+        busy = self.attackers_answer or plan.privacy is not None
+        idle = adversary is not None and not (busy or adversary.attack.trains)
         terms = None if plan.privacy is None else simulated_terms(adversary)
         hosted = self.honest if idle else self.everyone
         self.site = Site(plan, holdings, hosted, key, poison, terms=terms)
-=======
-        # Attackers that ignore their own data need not compute anything.
-        idle = adversary is not None and not (adversary.attack.trains or self.attackers_answer)
-        self.site = Site(plan, holdings, self.honest if idle else self.everyone, key, poison)
->>>>>>> Stashed changes
         self.assessed = self.honest
         """The parties on whose rows the loss is measured."""
         self._working = self.site.hosted

@@ -16,7 +16,7 @@ from phalanx.core.random import Key
 from phalanx.data.holdings import Holdings
 from phalanx.kernels.bridge import empty
 from phalanx.kernels.jit import Array, Indices
-from phalanx.protocols.local import Local
+from phalanx.protocols.local.rounds import Local
 from phalanx.protocols.plan import Plan
 from phalanx.runners.adversary import Adversary
 from phalanx.runners.backlog import Backlog

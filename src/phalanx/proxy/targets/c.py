@@ -14,7 +14,9 @@ def files(program: Program, path: Path) -> Files:
         loops.append(f"{{{loop.count}, {len(rows)}, {len(rows) + len(loop.nodes)}}}")
         for node in loop.nodes:
             sizes = ", ".join(map(str, (*node.shape, 1, 1)[:3]))
-            rows.append(f"    {{{node.operator.upper().replace('-', '_')}, {sizes}, {node.repeat}u}},")
+            rows.append(
+                f"    {{{node.operator.upper().replace('-', '_')}, {sizes}, {node.repeat}u}},"
+            )
             arena = max(arena, sum(map(math.prod, node.inputs)))
             result = max(result, node.output)
     table = [

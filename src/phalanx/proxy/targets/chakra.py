@@ -74,7 +74,11 @@ class _Rank:
 
 def files(program: Program, path: Path) -> Files:
     down, among, up = map(program.message_bytes.get, ("receive", "collective", "send"))
-    parties, hub, ranks = range(program.parties if program.message_bytes else 1), program.parties, []
+    parties, hub, ranks = (
+        range(program.parties if program.message_bytes else 1),
+        program.parties,
+        [],
+    )
     for party in parties:
         ranks.append(rank := _Rank())
         rank.transfer(_RECEIVE, down, [(hub, party)])

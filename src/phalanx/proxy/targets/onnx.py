@@ -60,10 +60,14 @@ class _Graph:
             return fill()
         outer, self.nodes = self.nodes, []
         results, trip, going = fill(), next(self._names), next(self._names)
-        flags = [_value(name, TensorProto.BOOL, []) for name in (going, self.add("Identity", going))]
+        flags = [
+            _value(name, TensorProto.BOOL, []) for name in (going, self.add("Identity", going))
+        ]
         carried = [result._replace(name=next(self._names)) for result in results]
         inputs = [_value(trip, TensorProto.INT64, []), flags[0], *_declared(carried)]
-        body = helper.make_graph(self.nodes, next(self._names), inputs, [flags[1], *_declared(results)])
+        body = helper.make_graph(
+            self.nodes, next(self._names), inputs, [flags[1], *_declared(results)]
+        )
         final = [result._replace(name=next(self._names)) for result in results]
         starts = [self.constant(trips), "", *(result.start for result in results)]
         self.nodes = [*outer, helper.make_node("Loop", starts, [r.name for r in final], body=body)]
@@ -117,7 +121,9 @@ _OPERATORS: dict[str, tuple[Callable[..., list[Shape]] | None, Callable[..., str
     "attention": (lambda h, n, w: [(h, n, w), (h, w, n), (h, n, w)], _attention),
     "lstm": (
         lambda steps, batch, n, h: [(steps, batch, n), (1, 4 * h, n), (1, 4 * h, h)],
-        lambda graph, shape, *operands: graph.add("LSTM", *operands, skipped=1, hidden_size=shape[3]),
+        lambda graph, shape, *operands: graph.add(
+            "LSTM", *operands, skipped=1, hidden_size=shape[3]
+        ),
     ),
     "layer-norm": (lambda rows, width: [(rows, width), (width,)], _plain("LayerNormalization")),
     "max-pool": (None, _plain("MaxPool", **_POOL)),

@@ -12,7 +12,7 @@ from phalanx.data.schema import Schema
 from phalanx.kernels.jit import Indices
 from phalanx.objectives.oracle import Oracle
 from phalanx.protocols.coordinator import Coordinator
-from phalanx.protocols.ranking import Ranking
+from phalanx.protocols.evaluation.ranking import Ranking
 
 _OWN = "total_"
 """Prefixes the sums behind an objective's own test metrics."""

@@ -14,11 +14,11 @@ from phalanx.core.memory import nest, unnest
 from phalanx.core.messages import Statement
 from phalanx.core.random import Key
 from phalanx.experiment.checkpoint import Checkpoint
+from phalanx.experiment.consortium.supervision import Supervised
 from phalanx.experiment.file import anchored, overridden, read_experiment, with_value
 from phalanx.experiment.folder import RunFolder
 from phalanx.experiment.result import Result
 from phalanx.experiment.schema import Experiment
-from phalanx.experiment.supervision import Supervised
 from phalanx.experiment.training import Options, Row
 from phalanx.runners.network import audit
 from phalanx.runners.network.identity import COORDINATOR, Identity

@@ -13,7 +13,7 @@ class Discount(Part):
     """Set as `method.discount = "hinge"`, or as a table with a `name` and settings."""
 
     section = "method.discount"
-    package = "phalanx.protocols.discounts"
+    package = "phalanx.protocols.local.discounts"
 
     @abstractmethod
     def weights(self, staleness: Indices) -> Array:

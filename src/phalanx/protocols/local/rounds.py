@@ -11,11 +11,11 @@ from phalanx.core.messages import Arrays, Field, Replies, Request
 from phalanx.estimators.base import Step
 from phalanx.kernels.jit import Array, Indices
 from phalanx.protocols.base import Protocol
+from phalanx.protocols.central.uplinks import compressed
 from phalanx.protocols.coordinator import Coordinator
-from phalanx.protocols.corrections import Walk
-from phalanx.protocols.descent import Descent
-from phalanx.protocols.servers import PlainServer, Server
-from phalanx.protocols.uplinks import compressed
+from phalanx.protocols.local.corrections import Walk
+from phalanx.protocols.local.descent import Descent
+from phalanx.protocols.local.servers import PlainServer, Server
 
 COUNT = Field((1,), torch.int64)
 """A number that a party claims. The coordinator bounds it before use."""

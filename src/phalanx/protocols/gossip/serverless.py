@@ -11,10 +11,10 @@ from phalanx.core.facts import Facts
 from phalanx.core.parts import Trait
 from phalanx.estimators.base import Estimator
 from phalanx.objectives.base import Space
-from phalanx.protocols.gossip import Gossip
-from phalanx.protocols.graph import Graph
+from phalanx.protocols.gossip.graph import Graph
+from phalanx.protocols.gossip.mixing import Clipped, Mixing, Nearest, Weighted
+from phalanx.protocols.gossip.rounds import Gossip
 from phalanx.protocols.method import Method
-from phalanx.protocols.mixing import Clipped, Mixing, Nearest, Weighted
 from phalanx.protocols.plan import Plan
 
 MixingName = Literal["weighted", "clipped", "nearest"]

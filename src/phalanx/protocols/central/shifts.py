@@ -9,9 +9,9 @@ from phalanx.compressors.base import DENSE, Compressor
 from phalanx.core.messages import Arrays, Replies, Request
 from phalanx.estimators.base import Estimator, Step
 from phalanx.kernels.rows import mix
-from phalanx.protocols.central import Uplink
+from phalanx.protocols.central.rounds import Uplink
+from phalanx.protocols.central.uplinks import compressed, mirror, update_mirror
 from phalanx.protocols.coordinator import Coordinator
-from phalanx.protocols.uplinks import compressed, mirror, update_mirror
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from phalanx.attacks.base import Attack
 from phalanx.core.errors import InputError
 from phalanx.experiment.file import Table
-from phalanx.experiment.grid import Cell, cells_of, flatten
+from phalanx.experiment.sweeps.grid import Cell, cells_of, flatten
 from phalanx.report.runs import Run, best_groups, higher_is_better
 
 

@@ -11,11 +11,11 @@ from typing import Any
 import filelock
 
 from phalanx.core.errors import InputError
-from phalanx.experiment.cell import forget_data, rehearse_cell, run_cell
 from phalanx.experiment.file import table_of
 from phalanx.experiment.folder import FORMAT_VERSION, RunFolder
-from phalanx.experiment.grid import Cell, cells_of, flatten, impossible, with_overrides
-from phalanx.experiment.workers import Workers, local_workers
+from phalanx.experiment.sweeps.cell import forget_data, rehearse_cell, run_cell
+from phalanx.experiment.sweeps.grid import Cell, cells_of, flatten, impossible, with_overrides
+from phalanx.experiment.sweeps.workers import Workers, local_workers
 from phalanx.report.runs import FAILURE, MANIFEST
 
 _LOCK = ".lock"

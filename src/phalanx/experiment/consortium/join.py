@@ -20,10 +20,10 @@ from phalanx.data.read import BUILTIN, read
 from phalanx.data.settings import DataSettings
 from phalanx.data.source import Source
 from phalanx.experiment.checkpoint import Checkpoint
+from phalanx.experiment.consortium.serve import load_record
 from phalanx.experiment.folder import FORMAT_VERSION, RunFolder
 from phalanx.experiment.process import deferred_interrupts, threads_for
 from phalanx.experiment.result import Result
-from phalanx.experiment.serve import load_record
 from phalanx.privacy.terms import LEDGER_NAME, Terms
 from phalanx.protocols.plan import Plan
 from phalanx.protocols.site import Site

@@ -13,7 +13,7 @@ from phalanx.core.errors import InputError
 from phalanx.core.parts import Part, Trait
 from phalanx.kernels import sampling
 from phalanx.kernels.jit import Indices
-from phalanx.protocols.graph import Graph, Mixer
+from phalanx.protocols.gossip.graph import Graph, Mixer
 
 MOST_LINKS = 20_000_000
 
@@ -25,7 +25,7 @@ class Topology(Part):
     """
 
     section = "topology"
-    package = "phalanx.protocols.topology"
+    package = "phalanx.protocols.gossip.topology"
 
     @abstractmethod
     def matrices(self, count: int) -> list[Mixer]:

@@ -12,7 +12,7 @@ import tomli_w
 from phalanx.core.errors import RunError
 from phalanx.core.messages import Request
 from phalanx.core.random import Key
-from phalanx.experiment.join import Contribution
+from phalanx.experiment.consortium.join import Contribution
 from phalanx.privacy.terms import Terms
 from phalanx.protocols.plan import Plan
 from phalanx.protocols.site import Site

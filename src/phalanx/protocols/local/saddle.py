@@ -6,8 +6,8 @@ from torch import Tensor
 
 from phalanx.core.messages import Request
 from phalanx.protocols.coordinator import Coordinator
-from phalanx.protocols.corrections import Correction, Direction, Walk
-from phalanx.protocols.local import Local
+from phalanx.protocols.local.corrections import Correction, Direction, Walk
+from phalanx.protocols.local.rounds import Local
 
 
 def _send_held(coordinator: Coordinator, request: Request, name: str, every: int) -> None:

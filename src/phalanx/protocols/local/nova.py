@@ -9,8 +9,8 @@ from torch import Tensor
 from phalanx.core.messages import Replies, Request
 from phalanx.kernels.jit import Array, Indices
 from phalanx.protocols.coordinator import Coordinator
-from phalanx.protocols.corrections import Walk
-from phalanx.protocols.local import COUNT, Local, capped
+from phalanx.protocols.local.corrections import Walk
+from phalanx.protocols.local.rounds import COUNT, Local, capped
 
 _STEPS_CAP = 10.0
 """A claimed step count is believed up to this multiple of the median one."""

@@ -12,7 +12,7 @@ from phalanx.core.memory import nest, unnest
 from phalanx.core.messages import Arrays, Request
 from phalanx.estimators.base import Step
 from phalanx.kernels.rows import mix
-from phalanx.protocols.central import Central
+from phalanx.protocols.central.rounds import Central
 from phalanx.protocols.coordinator import Coordinator
 
 _SENDER = np.zeros(1, np.int64)

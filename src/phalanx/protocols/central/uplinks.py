@@ -9,7 +9,7 @@ from phalanx.compressors.base import DENSE, Compressor
 from phalanx.core.messages import Arrays, Replies, Request
 from phalanx.estimators.base import Estimator, Step
 from phalanx.estimators.recursive import Page
-from phalanx.protocols.central import Uplink
+from phalanx.protocols.central.rounds import Uplink
 from phalanx.protocols.coordinator import Coordinator
 
 

@@ -12,10 +12,10 @@ from phalanx.estimators.base import Estimator, Step
 from phalanx.kernels.rows import mix
 from phalanx.objectives.base import Space
 from phalanx.protocols.base import Protocol
+from phalanx.protocols.central.uplinks import compressed
 from phalanx.protocols.coordinator import Coordinator
-from phalanx.protocols.graph import Graph
-from phalanx.protocols.mixing import Mixing
-from phalanx.protocols.uplinks import compressed
+from phalanx.protocols.gossip.graph import Graph
+from phalanx.protocols.gossip.mixing import Mixing
 
 _RECEIPT = {"whole": Field((), torch.bool)}
 

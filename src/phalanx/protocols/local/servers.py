@@ -19,7 +19,7 @@ class Server(Part):
     """Set as `method.server = "adam"`, or as a table with a `name` and settings."""
 
     section = "method.server"
-    package = "phalanx.protocols.servers"
+    package = "phalanx.protocols.local.servers"
 
     lr: PositiveFloat = 1.0
     """The coordinator's step size."""

@@ -9,8 +9,8 @@ from phalanx.data.read import Loaded, load
 from phalanx.data.settings import DataSettings
 from phalanx.experiment.folder import RunFolder
 from phalanx.experiment.simulate import prepare, with_data
+from phalanx.experiment.sweeps.workers import Task
 from phalanx.experiment.training import Options, Training
-from phalanx.experiment.workers import Task
 
 _AFTER_READING = ("split", "alpha", "test_fraction", "scale")
 _loaded: dict[str, Loaded] = {}

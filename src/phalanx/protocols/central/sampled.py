@@ -13,8 +13,8 @@ from phalanx.kernels.jit import Indices
 from phalanx.kernels.rows import mix
 from phalanx.kernels.sampling import subsets
 from phalanx.protocols.base import Protocol
+from phalanx.protocols.central.uplinks import OnAggregate
 from phalanx.protocols.coordinator import Coordinator
-from phalanx.protocols.uplinks import OnAggregate
 from phalanx.theory.robustness import outvoted
 
 

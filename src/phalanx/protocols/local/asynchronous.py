@@ -10,9 +10,9 @@ from torch import Tensor
 from phalanx.core.messages import Replies, Request
 from phalanx.kernels.jit import Indices
 from phalanx.protocols.coordinator import Coordinator
-from phalanx.protocols.corrections import Walk
-from phalanx.protocols.discounts import Discount
-from phalanx.protocols.local import Local, scaled
+from phalanx.protocols.local.corrections import Walk
+from phalanx.protocols.local.discounts import Discount
+from phalanx.protocols.local.rounds import Local, scaled
 
 
 @dataclass(frozen=True)

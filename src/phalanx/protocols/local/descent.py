@@ -10,11 +10,11 @@ from torch import Tensor
 from phalanx.core.messages import Request
 from phalanx.estimators.base import Estimator, Step
 from phalanx.estimators.minibatch import Minibatch
+from phalanx.kernels.bridge import empty
 from phalanx.objectives.base import Space
 from phalanx.objectives.unrolled import pays, unrolled
-from phalanx.kernels.bridge import empty
-from phalanx.protocols.corrections import Correction, Direction, Proximal, Walk
-from phalanx.protocols.workload import Workload
+from phalanx.protocols.local.corrections import Correction, Direction, Proximal, Walk
+from phalanx.protocols.local.workload import Workload
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Runs whose parties are on other machines."""

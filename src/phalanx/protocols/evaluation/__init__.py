@@ -1,0 +1,1 @@
+"""Measuring a model and its parties without reading their rows."""

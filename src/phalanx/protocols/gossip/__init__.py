@@ -1,0 +1,1 @@
+"""Serverless training over a graph."""

@@ -1,0 +1,1 @@
+"""Parties take several steps on their own between exchanges."""
