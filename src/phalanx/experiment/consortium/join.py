@@ -22,6 +22,7 @@ from phalanx.data.source import Source
 from phalanx.experiment.checkpoint import Checkpoint
 from phalanx.experiment.consortium.serve import load_record
 from phalanx.experiment.folder import FORMAT_VERSION, RunFolder
+from phalanx.experiment.predictor import Predictor
 from phalanx.experiment.process import deferred_interrupts, threads_for
 from phalanx.experiment.result import Result
 from phalanx.privacy.terms import LEDGER_NAME, Terms
@@ -233,7 +234,8 @@ class PartyFolder:
         model = site.model.export(arrays["point"], arrays.get("buffers"))
         self.folder.write_model(model)
         self.folder.write_json("summary.json", summary)
-        return Result(model, [], summary, site.plan.table(), self.folder.path)
+        predictor = Predictor(model, site.schema, site.plan.data)
+        return Result(model, [], summary, site.plan.table(), self.folder.path, predictor)
 
 
 def _agreed(welcome: Welcome) -> dict[str, Any]:
