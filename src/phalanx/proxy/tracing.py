@@ -151,6 +151,7 @@ def record(step: Step, steps: int) -> Trace:
 def capture(step: Step, steps: int = 1) -> Trace:
     """Trace a step, and leave its model, optimiser and random state as they were.
 
+    >>> import torch
     >>> layer = torch.nn.Linear(30, 20)
     >>> dict(capture(lambda: layer(torch.empty(5, 30))).calls)
     {Cell(operator='product-nt', shape=(5, 20, 30)): 1.0}

@@ -59,8 +59,8 @@ class Workload(Settings):
     ...     layer, batch = torch.nn.Linear(300, 200), torch.randn(100, 300)
     ...     return lambda: layer(batch).sum().backward()
     >>> profile = Workload(build=build, timed=False).profile()
-    >>> max(release(profile, Privacy(mode="coarse")).entries, key=lambda e: e.seconds).shape
-    (256, 256, 64)
+    >>> [cell.shape for cell in profile.work if cell.operator.startswith("product")]
+    [(100, 200, 300), (200, 300, 100)]
     """
 
     build: Callable[[], Any]
