@@ -53,7 +53,6 @@ class Defence:
         that aggregates several quantities in a round gives each its own `slot`.
         """
         byzantine = self.byzantine - faulty if faulty < self.byzantine else 0
-        seed = self.key.seed("buckets", round) if self.buckets else 0
         if self._rule is None:
             if not self._steps and vectors.shape[0] >= self.least:
                 return self.aggregator.aggregate(vectors, byzantine)
@@ -63,10 +62,16 @@ class Defence:
                 self._fused[shape] = self._fuse(self._rule, len(array), array.size, byzantine)
             if shortcut := self._fused[shape]:
                 out = np.empty(array.shape[1], array.dtype)
-                if shortcut(np.ascontiguousarray(array), seed, out):
+                if shortcut(np.ascontiguousarray(array), self._seed(round), out):
                     return to_tensor(out)
+        return self.combine(cloud_of(vectors), round, faulty, slot, parties)
+
+    def combine(
+        self, cloud: Cloud, round: int, faulty: int, slot: str, parties: Indices | None
+    ) -> Tensor:
+        """`aggregate`, for inputs that may not have been formed yet."""
         context = Context(self.state.get(f"previous:{slot}"), parties)
-        result = self.apply(cloud_of(vectors), byzantine, seed, context)
+        result = self.apply(cloud, max(self.byzantine - faulty, 0), self._seed(round), context)
         if self.aggregator.remembers:
             self.state[f"previous:{slot}"] = result
         return result
@@ -80,6 +85,9 @@ class Defence:
         if self._rule is None:
             return self.aggregator.aggregate(cloud.vectors(), byzantine)
         return self._rule.combine(cloud, byzantine, context)
+
+    def _seed(self, round: int) -> int:
+        return self.key.seed("buckets", round) if self.buckets else 0
 
     def _fuse(self, rule: CloudRule, count: int, values: int, byzantine: int) -> fused.Fused | None:
         if rule.pre or count > fused.MOST_ROWS or values > fused.MOST_VALUES:
