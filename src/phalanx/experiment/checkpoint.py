@@ -23,10 +23,14 @@ class Checkpoint:
     """JSON values."""
 
     def save(self, folder: RunFolder, name: str = _NAME) -> None:
-        record = json.dumps({"format_version": FORMAT_VERSION, **self.record}).encode()
+        # A tensor with several names is stored once, and comes back as one object: runners go by
+        # identity to tell what a party has already been sent.
+        stored = {id(array): key for key, array in self.arrays.items()}
+        names = {key: stored[id(array)] for key, array in self.arrays.items()}
+        record = {"format_version": FORMAT_VERSION, "names": names, **self.record}
         # Cloning separates tensors that share memory, which the format does not allow.
-        arrays = {key: array.cpu().contiguous().clone() for key, array in self.arrays.items()}
-        arrays["record"] = _as_tensor(record)
+        arrays = {key: self.arrays[key].cpu().contiguous().clone() for key in stored.values()}
+        arrays["record"] = _as_tensor(json.dumps(record).encode())
         arrays["digest"] = _digest(arrays)
         folder.write(name, safetensors.torch.save(arrays), private=True)
 
@@ -46,7 +50,8 @@ class Checkpoint:
         record = json.loads(arrays.pop("record").numpy().tobytes())
         if record["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer version of Phalanx")
-        return cls({key: array.to(device, copy=True) for key, array in arrays.items()}, record)
+        arrays = {key: array.to(device, copy=True) for key, array in arrays.items()}
+        return cls({key: arrays[stored] for key, stored in record.pop("names").items()}, record)
 
 
 def _as_tensor(content: bytes) -> torch.Tensor:

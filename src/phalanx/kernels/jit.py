@@ -1,6 +1,7 @@
 """How kernels are compiled, and the types they share."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -22,12 +23,20 @@ _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 
 def kernel(function: _Function) -> _Function:
     """Compile `function` on first use and cache the machine code on disk."""
-    return cast(_Function, numba.njit(cache=True, **_OPTIONS)(function))
+    return _cached(function, nogil=False)
 
 
 def threaded(function: _Function) -> _Function:
     """Like `kernel`, but other threads may run meanwhile."""
-    return cast(_Function, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+    return _cached(function, nogil=True)
+
+
+def _cached(function: _Function, nogil: bool) -> _Function:
+    compiled = numba.njit(nogil=nogil, **_OPTIONS)(function)
+    # Raised where neither the package's folder nor the user's cache folder is writable.
+    with suppress(RuntimeError):
+        compiled.enable_caching()
+    return cast(_Function, compiled)
 
 
 def inline(function: _Function) -> _Function:

@@ -71,8 +71,7 @@ class Simulation(Runner):
         for array in request.arrays.values():
             receivers = len(asked)
             for sent in last.arrays.values():
-                # A checkpoint keeps values but not identities.
-                if sent is array or (last.name == "restored" and torch.equal(sent, array)):
+                if sent is array:
                     had = last.parties
                     receivers = 0 if had is None else len(np.setdiff1d(asked, had, True))
             if receivers:
@@ -106,6 +105,6 @@ class Simulation(Runner):
         super().restore(snapshot)
         self.site.restore(unnest(snapshot, "site"))
         asked = snapshot["asked"].numpy(force=True) if "asked" in snapshot else None
-        self._last = Request("restored", 0, unnest(snapshot, "sent"), parties=asked)
+        self._last = Request("", 0, unnest(snapshot, "sent"), parties=asked)
         if self.adversary is not None:
             self.adversary.state = unnest(snapshot, "attack")
