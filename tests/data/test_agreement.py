@@ -276,3 +276,21 @@ def test_a_group_stays_on_one_side_even_across_parties(tmp_path):
     train, test = ({g for s in side for g in s.groups} for side in (holdings.train, holdings.test))
     assert (len(train), len(test), train & test) == (28, 12, set())
     assert "who" not in [column.name for column in schema.columns]
+
+
+def test_one_small_file_keeps_all_its_columns(tmp_path):
+    path = write(tmp_path / "t.csv", text(patients(9)))
+    features = phalanx.run({"rounds": 1, "data": {"train": path}}).predictor.features
+    assert features == ["age", "dose", "ward=east", "ward=Süd wing", "ward=west", "smoker"]
+
+
+def test_parties_too_small_to_summarise_are_told_what_to_declare(tmp_path):
+    paths = files(tmp_path, *(text(patients(6, seed)) for seed in range(3)))
+    with pytest.raises(InputError, match=r"column 'outcome'.*data\.classes.*data\.label"):
+        set_up(paths)
+    with pytest.raises(InputError, match=r"'age', 'dose', 'smoker'.*data\.numeric.*data\.scale"):
+        set_up(paths, classes=["no", "yes"])
+    _, schema = set_up(paths, classes=["no", "yes"], scale="none", categorical={"ward": ["east"]})
+    assert schema.shape == (4,)
+    with pytest.raises(InputError, match=r'set data\.scale to "none"'):
+        phalanx.train("logistic", [(np.eye(4), [0, 1, 0, 1])] * 3, data={"scale": "standard"})

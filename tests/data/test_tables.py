@@ -85,6 +85,7 @@ SPELLINGS = {
     "question marks": text(changed(ROWS, 1, lambda cell: cell or "?")),
     "nan": text(changed(ROWS, 1, lambda cell: cell or "nan")),
     "letter case": CLEAN.replace("west", "WEST", 5).replace("yes", "Yes", 3),
+    "full stops": CLEAN.replace("west", "west.", 2).replace("yes", "yes.", 3),
     "separate accents": "".join(LINES[:9]) + unicodedata.normalize("NFD", "".join(LINES[9:])),
     "ones and zeros": CLEAN.replace("True", "1").replace("False", "0.0"),
 }
@@ -230,7 +231,7 @@ def test_identifiers_do_not_become_features(tmp_path):
     rows = [[f"P-{i}", 7 * i, *row] for i, row in enumerate(patients(1500))]
     _, schema = set_up(write(tmp_path / "t.csv", text(rows, ["name", "PatientId", *HEADER])))
     assert [column.name for column in schema.columns] == HEADER[:-1]
-    assert ["identifiers" in note for note in schema.notes] == [True, True]
+    assert "('name', 'PatientId'): they look like identifiers" in schema.notes[0]
 
 
 def test_duckdb_fetches_no_extension():

@@ -193,6 +193,6 @@ def test_the_four_hospitals_match_pooled_scikit_learn(public_data):
     public_data("csv/processed.va.data")
     data = load(DataSettings(**table_quality.settings_of("hospitals")))
     pooled = np.mean([table_quality.pooled("hospitals", data, seed) for seed in range(5)])
-    for gap, tables in ((0.01, {}), (0.02, {"attack": "ipm"})):
+    for gap, tables in ((0.01, {}), (0.02, {"attack": "label-flip"})):
         found = [table_quality.federated("hospitals", data, seed, **tables) for seed in range(5)]
         assert np.mean(found) > pooled - gap

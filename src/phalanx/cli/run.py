@@ -1,5 +1,7 @@
 """`phalanx run`."""
 
+import typer
+
 from phalanx.cli.arguments import ExperimentArguments, Out, Resume, fresh_folder, read_arguments
 
 
@@ -12,4 +14,7 @@ def run(arguments: ExperimentArguments = None, out: Out = None, resume: Resume =
     from phalanx.experiment.simulate import options_for, prepare, with_data
 
     options = options_for(out if out or resume else fresh_folder(), resume)
-    watch(prepare(*with_data(table), options))
+    training = prepare(*with_data(table), options)
+    if (schema := training.agreement.schema).columns:
+        typer.echo(schema.describe())
+    watch(training)

@@ -8,7 +8,7 @@ import numpy as np
 from phalanx.core.errors import InputError
 from phalanx.core.settings import Settings
 from phalanx.data.claims import commonest, pooled_moments, vouched
-from phalanx.data.names import fold, plain_label
+from phalanx.data.names import fold, listed, plain_label
 from phalanx.data.settings import DataSettings, Label, Scale
 from phalanx.data.summary import CROWD, ColumnSummary, Summary
 
@@ -52,22 +52,22 @@ def declared_columns(declared: DataSettings, scale: Scale) -> dict[str, Column]:
 def agree_columns(
     train: Sequence[Summary], declared: DataSettings, scale: Scale, liars: int
 ) -> tuple[list[Column], list[str]]:
-    """The columns in the commonest order, and a note on each that is left out."""
+    """The columns in the commonest order, and notes on those that are left out."""
     claims: defaultdict[str, list[ColumnSummary]] = defaultdict(list)
     for summary in train:
         for claim in summary.columns:
             claims[fold(claim.name)].append(claim)
     order = commonest(tuple(fold(column.name) for column in s.columns) for s in train)
     given = declared_columns(declared, scale)
-    columns, notes = [], []
+    columns: list[Column] = []
+    left_out: defaultdict[str, list[str]] = defaultdict(list)
     for key in dict.fromkeys([*order, *claims, *given]):
         column = given.get(key) or _learn(claims[key], scale, liars)
         if isinstance(column, Column):
             columns.append(column)
         else:
-            notes.append(f"Column {claims[key][0].name!r} is left out: {column}.")
-    if len(notes) > 20:
-        notes[20:] = [f"{len(notes) - 20:,} more columns are left out."]
+            left_out[column].append(claims[key][0].name)
+    notes = [f"Columns left out ({listed(names)}): {why}." for why, names in left_out.items()]
     if not columns:
         raise InputError(" ".join(["no column can be used as a feature.", *notes]))
     return columns, notes
@@ -76,24 +76,30 @@ def agree_columns(
 def _learn(claims: Sequence[ColumnSummary], scale: Scale, liars: int) -> Column | str:
     """The column's encoding, or the reason why it has none."""
     if len(claims) <= liars:
-        return "too few parties have it"
+        return "too few parties have them"
     kinds: list[str] = [claim.kind for claim in claims if claim.kind != "empty"]
     if not kinds:
-        return "it holds no values"
+        return "they hold no values"
     name = commonest(claim.name for claim in claims)
     kind = max(("numeric", "categorical", "identifier"), key=kinds.count)
     if kind == "identifier":
-        return "it looks like identifiers; list it in data.numeric or data.categorical to use it"
+        return "they look like identifiers; data.numeric or data.categorical brings them in"
     if kind == "categorical":
         categories = vouched([claim.categories for claim in claims], liars, _OWN_CATEGORIES)
         if categories:
             return Column(name=name, categories=categories)
-        return f"no value fills {CROWD} rows at one party; data.categorical can declare its values"
+        return (
+            f"no value fills {CROWD} rows at one party; to use them, declare data.categorical.NAME "
+            '= ["a", "b"]'
+        )
     told = [(claim.count, claim.mean, claim.deviation) for claim in claims if claim.count]
     if not told:
         if scale != "standard":
             return Column(name=name)
-        return f"no party has {CROWD} values to scale it by; data.numeric can declare its scale"
+        return (
+            f"no party has {CROWD} values to scale them by; to use them, declare data.numeric.NAME "
+            '= [centre, deviation], or set data.scale = "none"'
+        )
     counts, means, deviations = np.array(told).T
     mean, deviation = pooled_moments(counts, means[:, None], deviations[:, None], liars)
     return _numeric(name, mean[0], deviation[0] or 1.0, scale, BOUND)

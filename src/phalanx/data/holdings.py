@@ -12,7 +12,7 @@ from phalanx.data.schema import Schema
 from phalanx.data.settings import DataSettings, Task
 from phalanx.data.source import Numbers, Source
 from phalanx.data.split import deal_by_label, deal_evenly, hold_out, hold_out_groups
-from phalanx.data.summary import Summary, common_names, distinct_classes
+from phalanx.data.summary import CROWD, Summary, common_names, distinct_classes
 from phalanx.kernels.jit import Array, Indices
 
 _LEAST_ROWS, _MOST_SUMMARIES = 100, 100
@@ -51,7 +51,10 @@ class Holdings:
             names = common_names(*distinct_classes(source.labels, source.origin), least=1)
             known["classes"] = in_order(names)
         shares = self._summarised_shares(source, declared)
-        return {"train": [s.summary(declared, task).replace(**known) for s in shares], "test": test}
+        # One file has no secrets from itself, so a small one need not lose its categories.
+        crowd = min(max(len(source.labels) // 10, 2), CROWD)
+        train = [share.summary(declared, task, crowd).replace(**known) for share in shares]
+        return {"train": train, "test": test}
 
     def _summarised_shares(self, source: Source, declared: DataSettings) -> Iterator[Source]:
         if isinstance(source, Numbers) and declared.scale != "standard":

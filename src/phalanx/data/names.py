@@ -39,9 +39,10 @@ def plain_label(value: Label) -> Label:
 
 
 def label_key(value: Label) -> Label:
-    """Equal for labels that mean the same: `Yes` and `yes`, or `1`, `1.0` and `true`."""
+    """Equal for labels that mean the same: `Yes` and `yes.`, or `1`, `1.0` and `true`."""
     if isinstance(value := plain_label(value), str):
-        return _TRUTH.get(folded := fold(value), folded)
+        folded = fold(value).rstrip(". ") or value
+        return _TRUTH.get(folded, folded)
     return value
 
 

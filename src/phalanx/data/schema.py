@@ -70,6 +70,12 @@ class Schema(Settings):
             for side in (negative if len(negative) <= 5 else [], spelt or self.positive)
         )
 
+    def describe(self) -> str:
+        """For tables, in a sentence: what is predicted, and from how much."""
+        classes = f" ({listed(self.class_names)})" if self.class_names else ""
+        label = "the label" if self.label is None else repr(self.label)
+        return f"Predicting {label}{classes} from {len(self.columns):,} columns."
+
     def encode_labels(self, labels: Array, origin: str) -> Array:
         """Class numbers, or numbers, according to the task."""
         if self.task == "classes":
@@ -185,17 +191,25 @@ def _agree_labels(
             raise InputError(f"the training labels hold a single class ({listed(classes)})")
         classes = in_order(set(map(plain_label, declared.classes)))
     if len(classes) < 2 and (train or declared.classes is not None):
-        raise InputError(
-            f"the training labels show {'a single' if classes else 'no'} class "
-            f"({listed(classes)}), and classification needs two; if a class has fewer than "
-            f"{CROWD} rows at every party, list them all in data.classes"
-        )
+        raise _too_few_classes(classes, commonest(s.label for s in train) if train else None)
     if positive and classes and len(set(positions(classes, positive) >= 0)) < 2:
         raise InputError(
             f"data.positive ({listed(positive)}) must name some, but not all, of the labels "
             f"({listed(classes)})"
         )
     return {"classes": classes, "positive": positive}
+
+
+def _too_few_classes(classes: Sequence[Label], column: str | None) -> InputError:
+    shown = f"a single class ({listed(classes)})" if classes else "no class"
+    where, otherwise = "", ""
+    if column is not None:
+        where, otherwise = f" in column {column!r}", ", or name the right column in data.label"
+    return InputError(
+        f"the training labels{where} show {shown}, and classification needs two. A party names "
+        f"only labels that {CROWD} of its rows share, so list rarer ones in data.classes, as in "
+        f'["no", "yes"]{otherwise}'
+    )
 
 
 def _agree_table(train: Sequence[Summary], declared: DataSettings, liars: int) -> dict[str, Any]:
@@ -254,7 +268,10 @@ def _agree_shape(
 def _with_scaling(schema: Schema, train: Sequence[Summary], liars: int) -> Schema:
     told = [summary for summary in train if summary.mean and summary.rows]
     if not told:
-        raise InputError(f'data.scale = "standard" needs a party with {CROWD} rows or more')
+        raise InputError(
+            f'data.scale = "standard" needs a party with {CROWD} rows or more, because fewer '
+            'would show through their mean; set data.scale to "none" or "unit-rows"'
+        )
     width = math.prod(schema.shape)
     claims = np.zeros((2, len(told), width))
     for party, summary in enumerate(told):

@@ -40,8 +40,8 @@ class Source(Protocol):
 
     def take(self, rows: Indices) -> Self: ...
 
-    def summary(self, declared: DataSettings, task: Task) -> Summary:
-        """All that may leave the party. It holds no row's value, and no rare name."""
+    def summary(self, declared: DataSettings, task: Task, crowd: int = CROWD) -> Summary:
+        """All that may leave the party: `crowd` rows stand behind each statistic and category."""
 
     def encode(self, schema: Schema) -> Matrix:
         """The model's inputs. Refuses rows that do not fit the schema."""
@@ -84,7 +84,7 @@ class Numbers:
     def take(self, rows: Indices) -> Self:
         return replace(self, features=self.features[rows], labels=self.labels[rows])
 
-    def summary(self, declared: DataSettings, task: Task) -> Summary:
+    def summary(self, declared: DataSettings, task: Task, crowd: int = CROWD) -> Summary:
         features = self.features
         rows, *shape = features.shape
         if math.prod(shape) > limits.FEATURES + self.indexed:
@@ -94,7 +94,7 @@ class Numbers:
             facts["lowest_index"] = int(features.indices.min(initial=1))
         if task == "classes":
             facts["classes"] = told_classes(self.labels, self.origin, declared)
-        if declared.scale == "standard" and rows >= CROWD:
+        if declared.scale == "standard" and rows >= crowd:
             measure = _sparse_moments if facts["sparse"] else moments
             mean, deviation = measure(features.reshape((rows, -1)), self.origin)
             facts |= {"mean": mean.tolist(), "deviation": deviation.tolist()}

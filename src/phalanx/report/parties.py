@@ -62,6 +62,8 @@ def columns_section(record: Record) -> Section | None:
         for column in columns[:_MOST_ROWS]
     ]
     text = [f"{len(columns):,} columns make {record.schema['shape'][0]:,} features."]
+    if label := record.schema.get("label"):
+        text.append(f"The label is {label!r}.")
     table = Table(["column", "centre", "deviation", "categories"], rows)
     return Section("Columns", " ".join([*text, *record.schema["notes"]]), [table])
 

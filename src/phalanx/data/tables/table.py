@@ -108,13 +108,14 @@ class Table:
     def take(self, rows: Indices) -> Self:
         return replace(self, rows=self.rows[rows], labels=self.labels[rows])
 
-    def summary(self, declared: DataSettings, task: Task) -> Summary:
+    def summary(self, declared: DataSettings, task: Task, crowd: int = CROWD) -> Summary:
         given = {self.sheet.find(name) for name in (*declared.scalings, *declared.categories)}
         ordered = np.sort(self.rows)
         columns = [
-            ColumnSummary(
-                name=self.sheet.names[position],
-                **({"kind": kind} if position in given else self._describe(position, ordered)),
+            ColumnSummary(name=self.sheet.names[position], kind=kind)
+            if position in given
+            else ColumnSummary(
+                name=self.sheet.names[position], **self._describe(position, ordered, crowd)
             )
             for position, kind in self.kinds.items()
         ]
@@ -129,12 +130,12 @@ class Table:
             verbatim=self.verbatim,
         )
 
-    def _describe(self, position: int, rows: Indices) -> dict[str, Any]:
+    def _describe(self, position: int, rows: Indices, crowd: int) -> dict[str, Any]:
         kind = self.kinds[position]
         if kind == "numeric":
             values = numbers_of(self.sheet, position)[rows]
             values = values[~np.isnan(values)]
-            if len(values) >= CROWD:
+            if len(values) >= crowd:
                 place = f"{self.origin}, column {self.sheet.names[position]!r},"
                 mean, deviation = map(float, moments(values, place))
                 return {"kind": kind, "count": len(values), "mean": mean, "deviation": deviation}
@@ -147,7 +148,7 @@ class Table:
                 if unique and position not in self.chosen:
                     return {"kind": "identifier"}
                 common = common_names(
-                    [names[index] for index in used.tolist()], counts[used].tolist()
+                    [names[index] for index in used.tolist()], counts[used].tolist(), crowd
                 )
                 if len(common) > CATEGORIES and position not in self.chosen:
                     return {"kind": "identifier"}
