@@ -55,3 +55,19 @@ def over_columns(
         if not helper.cancel():
             helper.result()
     return [results[start] for start in starts]
+
+
+def over_rows(
+    function: Callable[..., None], size: int, stacks: tuple[Any, ...], *arguments: Any
+) -> None:
+    """`function(*stacks, *arguments)`, on slices of arrays with a row for each `[size]` vector."""
+    values = len(stacks[0]) * size
+    if values < 2 * _SPAN_VALUES:
+        function(*stacks, *arguments)
+        return
+
+    def span(start: int, stop: int) -> None:
+        rows = slice(-(-start // size), -(-stop // size))
+        function(*(stack[rows] for stack in stacks), *arguments)
+
+    over_columns(span, 1, values)
