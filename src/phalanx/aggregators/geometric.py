@@ -27,6 +27,11 @@ class GeometricMedian(CloudRule):
     tolerance: PositiveFloat = 1e-8
     """Stop at a step this small, relative to the inputs' spread."""
 
+    def default_bucket(self, largest: int, byzantine: int) -> int:
+        # Five or six parties would make three buckets, and hand one attacker a third of them.
+        three = byzantine == 1 and largest == 2
+        return 1 if three else super().default_bucket(largest, byzantine)
+
     def combine(self, cloud: Cloud, byzantine: int, context: Context) -> Tensor:
         if cloud.count > _MOST_FOR_GRAM:
             return self._by_passes(cloud)
