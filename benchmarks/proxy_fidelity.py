@@ -1,21 +1,21 @@
 """How well do proxies predict the step time of models that the cost table has never seen?
 
-    python -m benchmarks.proxy_fidelity [--costs TABLE.json] [--each]
+    python -m benchmarks.proxy_fidelity [--costs TABLE.json] [--batch 8] [--each]
 
-Costs are modelled only: no original is timed before its release is drawn. The clock is the main
-thread's processor time. That thread spins while it waits for the other, so on an idle machine
-this is wall time, and on a busy one it leaves out other processes.
+Costs are modelled only: no original is timed before its release is drawn. The clock is wall
+time, so the machine must be idle.
 """
 
 import argparse
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness import print_table
-from benchmarks.proxy_models import FAMILIES, training
+from benchmarks.proxy_models import FAMILIES, Step, training
 from phalanx.proxy import Privacy, Workload, release
 from phalanx.proxy.costs import Costs
 from phalanx.proxy.timing import alternate, proxy_step, ratios, threads
@@ -29,15 +29,14 @@ COLUMNS = ["second copy of the original", *PROXIES, "epsilon 1", "epsilon 1"]
 """Noisy proxies get three draws."""
 
 
-def measure(family: str, seed: int, costs: Costs, rounds: int) -> tuple[np.ndarray, np.ndarray]:
+def measure(build: Callable[[], Step], costs: Costs, rounds: int) -> tuple[np.ndarray, np.ndarray]:
     """At one and two threads: the original's seconds, and each column's time relative to it."""
-    build = partial(training, family, seed)
     profile = Workload(build=build, steps=1, timed=False).profile(costs)
     steps = [build(), build(), *(proxy_step(release(profile, PROXIES[c])) for c in COLUMNS[1:])]
     seconds = []
     for count in (1, 2):
         with threads(count):
-            seconds.append(alternate(steps, rounds, time.thread_time))
+            seconds.append(alternate(steps, rounds, time.perf_counter))
     return np.median(seconds, axis=1)[:, 0], np.array([ratios(each)[1:] for each in seconds])
 
 
@@ -49,14 +48,16 @@ def summary(errors: np.ndarray) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--costs", type=Path, help="default: the reference table")
-    parser.add_argument("--models", type=int, default=5, help="in each family")
+    parser.add_argument("--models", type=int, default=8, help="in each family")
     parser.add_argument("--first", type=int, default=0, help="the first model's seed")
+    parser.add_argument("--batch", type=int, default=1, help="multiplies every batch size")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--each", action="store_true", help="also print every model's errors")
     options = parser.parse_args()
     costs, seeds = Costs.read(options.costs), range(options.first, options.first + options.models)
     models = [(family, seed) for family in FAMILIES for seed in seeds]
-    results = [measure(*model, costs, options.rounds) for model in models]
+    builds = [partial(training, *model, options.batch) for model in models]
+    results = [measure(build, costs, options.rounds) for build in builds]
     seconds, shares = map(np.array, zip(*results, strict=True))
     if options.each:
         print_table(

@@ -1,4 +1,4 @@
-"""Random training steps in five families. No part of the proxy compiler is fitted on them."""
+"""Random training steps in five families. The cost table is not fitted on any of them."""
 
 import itertools
 import random
@@ -93,10 +93,14 @@ def embedding(rng: random.Random) -> tuple[nn.Module, Tensor]:
 FAMILIES = {family.__name__: family for family in (mlp, cnn, transformer, lstm, embedding)}
 
 
-def training(family: str, seed: int) -> Step:
-    """One step of the family's model number `seed`, under momentum SGD or Adam."""
+def training(family: str, seed: int, batch: int = 1) -> Step:
+    """One step of the family's model number `seed`, under momentum SGD or Adam.
+
+    `batch` multiplies the batch size.
+    """
     rng = random.Random(f"{family} {seed}")
     model, inputs = FAMILIES[family](rng)
+    inputs = torch.cat([inputs] * batch)
     labels = torch.randint(CLASSES, (len(inputs),))
     kind = rng.choice([partial(torch.optim.SGD, momentum=0.9), torch.optim.Adam])
     # Without decay the moments of unused weights sink to denormals, which time erratically.

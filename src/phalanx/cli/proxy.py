@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from phalanx.core.errors import InputError
+from phalanx.core.extras import require
 
 if TYPE_CHECKING:
     from phalanx.proxy.ledger import Ledger
@@ -77,6 +78,8 @@ def release(
 
     privacy, book = _privacy(context), _ledger(workload, ledger)
     book.check(privacy, out, budget)
+    if privacy.mode == "private":
+        require("proxy", "opendp")
     profile = _profile(workload, context)
     drawn = mechanism.release(profile, privacy)
     book.publish(drawn, out, budget)
@@ -91,6 +94,7 @@ def emit(
     target: Annotated[str, _option("torch, onnx, c or chakra.")],
     out: Annotated[Path, _option("The file to write; for chakra, the start of each.", "PATH")],
     parties: Annotated[int | None, _option("Parties in a chakra trace. Default: 2.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace old files.")] = False,
 ) -> None:
     """Write a release's program for one target. This reads nothing but the release."""
     from phalanx.proxy import targets
@@ -101,7 +105,7 @@ def emit(
         raise InputError(f"{out} is the release itself; choose another name")
     if parties is not None and target != "chakra":
         raise InputError("--parties applies only to the chakra target")
-    for path in targets.emit(shared, target, out, 2 if parties is None else parties):
+    for path in targets.emit(shared, target, out, 2 if parties is None else parties, overwrite):
         typer.echo(f"Wrote {path}")
 
 
@@ -175,9 +179,12 @@ def loss(
 @app.command()
 def calibrate(
     out: Annotated[Path, _option("The cost table to write.", "TABLE.json")],
-    effort: Annotated[float, typer.Option(min=0.01, max=10, help="1 takes about a minute.")] = 1.0,
+    effort: Annotated[float, typer.Option(min=0.01, max=10, help="1 takes half a minute.")] = 1.0,
 ) -> None:
     """Measure what each public operator costs on this machine, for use with --costs."""
+    if out.exists():
+        raise InputError(f"{out} already exists; choose another name")
+
     from phalanx.proxy import calibration
 
     costs = calibration.calibrate(effort)

@@ -4,6 +4,7 @@ import math
 import platform
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from phalanx.proxy.catalogue import OPERATORS, flops
 from phalanx.proxy.costs import Costs, Fit, similarity, terms
 from phalanx.proxy.mechanism import release
 from phalanx.proxy.operators import Cell, Floats, Operator, Shape
+from phalanx.proxy.pricing import typical_cells
 from phalanx.proxy.privacy import Privacy
 from phalanx.proxy.profiles import Profile
 from phalanx.proxy.program import Node
@@ -30,41 +32,59 @@ _ARENA = 2**22
 _GROUP = 60
 """This many shapes, of mixed operators, are timed in turns."""
 _BURST_SECONDS = 2e-4
+_REPEATABLE = 0.7
+"""How much of what the smooth correction misses at a shape is put down to it, and not to noise."""
+
+
+class Sample(NamedTuple):
+    """Shapes that were timed in turns, and so at the same speed of the machine."""
+
+    cells: list[Cell]
+    seconds: Floats
 
 
 def calibrate(effort: float = 1.0) -> Costs:
-    """Time every operator on one thread and fit the table. Full effort takes about a minute."""
+    """Time every operator on one thread and fit the table. An effort of 1 takes half a minute."""
+    with threads(1), seeded(0):
+        return with_surroundings(fitted(measure(effort)), max(round(5 * effort), 1))
+
+
+def measure(effort: float) -> list[Sample]:
+    """Time public shapes of every operator, in mixed groups."""
     rng = np.random.default_rng(0)
     cells = [
         Cell(name, shape)
         for name, operator in OPERATORS.items()
         for shape in sorted(set(_public_shapes(operator, effort, rng)))
     ]
-    with threads(1), seeded(0):
-        settle_allocator()
-        seconds = np.empty(len(cells))
-        groups = np.array_split(rng.permutation(len(cells)), len(cells) // _GROUP)
-        for group in groups:
-            seconds[group] = _measure([cells[index] for index in group])
-        # The machine's speed drifts. What a whole group has in common is drift, not cost.
-        _, misses = _fit_all(cells, seconds)
-        for group in groups:
-            seconds[group] /= np.exp(np.median(misses[group]))
-        fits, _ = _fit_all(cells, seconds)
-        machine = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-        costs = Costs(machine=f"{machine}, PyTorch {torch.__version__}, one thread", fits=fits)
-        return with_surroundings(costs, max(round(9 * effort), 1))
+    settle_allocator()
+    groups = np.array_split(rng.permutation(len(cells)), len(cells) // _GROUP)
+    return [_measure([cells[index] for index in group]) for group in groups]
+
+
+def fitted(samples: list[Sample]) -> Costs:
+    """The table that prices the calls alone."""
+    cells = [cell for sample in samples for cell in sample.cells]
+    seconds = np.concatenate([sample.seconds for sample in samples])
+    # The machine's speed drifts. What a whole sample has in common is drift, not cost.
+    _, misses = _fit_all(cells, seconds)
+    ends = np.cumsum([len(sample.cells) for sample in samples])
+    drift = [np.full(len(part), np.median(part)) for part in np.split(misses, ends[:-1])]
+    fits, _ = _fit_all(cells, seconds / np.exp(np.concatenate(drift)))
+    machine = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return Costs(machine=f"{machine}, PyTorch {torch.__version__}, one thread", fits=fits)
 
 
 def _public_shapes(operator: Operator, effort: float, rng: np.random.Generator) -> Iterator[Shape]:
-    """A third each of grid shapes, multiples of 8 and arbitrary sizes, mostly of quick calls."""
+    """The fallback shapes; then grid shapes, multiples of 8 and arbitrary sizes, a third each."""
     grids, fixed = list(operator.grid.values()), operator.settings
     low, high = np.log2([grid[0] / 2 for grid in grids]), np.log2([grid[-1] * 2 for grid in grids])
     if len(operator.cells) == 1:
         yield from (operator.scaled(grids[0], eighths / 8) for eighths in range(1, 9))
         return
+    room = min(effort, 1)
+    yield from (s for s in typical_cells(operator.name) if _is_quick(operator, s, 8 * room))
     for index in range(max(round(_SHAPES[len(grids) - fixed] * effort), 8)):
-        room = (8 if index % 16 == 0 else 1) * min(effort, 1)
         while True:
             near = rng.normal(np.log2(operator.typical), 1.3).clip(low, high)
             sizes = 2 ** (near if rng.random() < 0.6 else rng.uniform(low, high))
@@ -74,15 +94,20 @@ def _public_shapes(operator: Operator, effort: float, rng: np.random.Generator) 
             shape = tuple(map(int, (*settings, *rounded[fixed:])))
             if index % 3 == 0:
                 shape = operator.nearest(shape)
-            elements = operator.elements(shape) * (8 if operator.name in _SLOW else 1)
-            fits_arena = sum(map(math.prod, operator.operands(*shape))) < _ARENA - 256
-            quick = flops(operator.name, shape) < 2e8 * room and elements < 2e6 * max(room, 0.2)
-            if quick and fits_arena:
+            if _is_quick(operator, shape, room * (8 if index % 16 == 0 else 1)):
                 yield shape
                 break
 
 
-def _measure(cells: list[Cell]) -> Floats:
+def _is_quick(operator: Operator, shape: Shape, room: float) -> bool:
+    """Whether a call takes up to about `3 * room` milliseconds, and its operands fit the arena."""
+    elements = operator.elements(shape) * (8 if operator.name in _SLOW else 1)
+    fits_arena = sum(map(math.prod, operator.operands(*shape))) < _ARENA - 256
+    light = flops(operator.name, shape) < 2e8 * room and elements < 2e6 * max(room, 0.2)
+    return bool(light and fits_arena)
+
+
+def _measure(cells: list[Cell]) -> Sample:
     arena = Arena(_ARENA, torch.float32)
     # Simple operators are bound by memory, so their operands must not stay in the nearest cache.
     supplies = [arena.calls(node_table(Node(*c, 1)), 16 if len(c.shape) < 3 else 2) for c in cells]
@@ -99,8 +124,7 @@ def _measure(cells: list[Cell]) -> Floats:
         # The first turn warms up. Quick calls are then timed in bursts, as a proxy runs them.
         if turn < 2:
             repeats = (_BURST_SECONDS / row).clip(1, 256).astype(int)
-    result: Floats = np.median(seconds[2:], axis=0)
-    return result
+    return Sample(cells, np.median(seconds[2:], axis=0))
 
 
 def _fit_all(cells: list[Cell], seconds: Floats) -> tuple[dict[str, Fit], Floats]:
@@ -126,13 +150,14 @@ def fit(operator: Operator, shapes: Floats, seconds: Floats) -> tuple[Fit, Float
         for ridge in (0.01, 0.03, 0.1, 0.3, 1.0, 10.0):
             inverse = vectors / (values + ridge) @ vectors.T
             weights = inverse @ residuals
-            candidates.append((reach, weights, weights / np.diag(inverse)))
-    reach, weights, misses = min(candidates, key=lambda candidate: np.abs(candidate[2]).mean())
+            candidates.append((reach, ridge, weights, weights / np.diag(inverse)))
+    reach, ridge, weights, misses = min(candidates, key=lambda each: np.abs(each[3]).mean())
     best = Fit(
         rates=rates,
         reach=reach,
         shapes=shapes.T.astype(int).tolist(),
         weights=weights.round(3).tolist(),
+        nugget=round(_REPEATABLE * ridge, 4),
         error=round(np.median(np.abs(misses)), 3),
     )
     return best, misses

@@ -13,8 +13,12 @@ SERIAL_ELEMENTS = 32768
 """PyTorch runs simple element-wise operators on one thread below this size."""
 
 
+def _twos(low: int, high: int) -> Shape:
+    return tuple(low << power for power in range((high // low).bit_length()))
+
+
 def _fours(low: int, high: int) -> Shape:
-    return tuple(low * 4**power for power in range(16) if low * 4**power <= high)
+    return _twos(low, high)[::2]
 
 
 def _times(factor: Any, parts: Sequence[Calls]) -> list[Calls]:
@@ -79,7 +83,7 @@ def _image(kernel: Any, stride: Any, batch: Any, channels: Any, side: Any) -> Sh
     return batch, channels, length, length
 
 
-_SIDES = (2, 4, 8, 16, 32, 64, 128)
+_SIDES = _twos(2, 128)
 _BATCHES = _fours(2, 128)
 
 
@@ -151,11 +155,12 @@ def _lstm(name: str, backward: bool) -> Operator:
             steps, [gates, Calls("zip" if backward else "sigmoid", (5 * batch * hidden,))]
         )
 
-    grid = {"steps": _fours(4, 1024), "batch": _fours(1, 256)}
+    # How well a second core is used changes quickly with the batch and the hidden width.
+    grid = {"steps": _fours(4, 1024), "batch": _twos(1, 256)}
     return Operator(
         name,
         name,
-        grid | dict.fromkeys(("inputs", "hidden"), _fours(16, 4096)),
+        grid | {"inputs": _fours(16, 4096), "hidden": _twos(16, 4096)},
         (16, 16, 64, 64),
         operands,
         lambda steps, batch, inputs, hidden: steps * batch * (inputs if backward else hidden),
@@ -183,7 +188,7 @@ def _planes(name: str, kind: str, reads: int, *parts: str) -> Operator:
     return Operator(
         name,
         kind,
-        {"batch": _BATCHES, "channels": _fours(4, 1024), "side": (1, 2, 4, 8, 16, 32, 64, 128)},
+        {"batch": _BATCHES, "channels": _fours(4, 1024), "side": _twos(1, 128)},
         (16, 32, 16),
         lambda batch, channels, side: [(batch, channels, side, side)] * reads,
         lambda batch, channels, side: batch * channels * side * side,

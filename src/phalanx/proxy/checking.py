@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from phalanx.core.errors import InputError
 from phalanx.proxy.catalogue import OPERATORS, flops
 from phalanx.proxy.costs import Costs
 from phalanx.proxy.mechanism import release
 from phalanx.proxy.operators import Cell
 from phalanx.proxy.privacy import Privacy
 from phalanx.proxy.profiles import Profile, class_mix, distance
-from phalanx.proxy.program import synthesize
+from phalanx.proxy.program import Program, synthesize
 from phalanx.proxy.releases import Release
 from phalanx.proxy.timing import alternate_for, proxy_step, ratios, wall_clock
 from phalanx.proxy.tracing import Step, record
@@ -20,6 +21,7 @@ from phalanx.proxy.workload import Workload
 
 EPSILONS = (0.0625, 0.25, 1.0, 4.0, 16.0)
 _DRAWS = 3
+_GIANT = 20
 _SECONDS = 2.0
 """Roughly how long the main comparison runs; the curve takes about as long again."""
 
@@ -72,6 +74,7 @@ def check(
         seconds, peak, floor = Pair(profile.seconds, shared.seconds), program.peak_bytes, None
         race = None if trace.device == "meta" else _Race(step, trace.device, workload.steps or 1)
         if race is not None:
+            _refuse_a_giant(shared, program, profile)
             proxy = proxy_step(shared, trace.device)
             peak = record(proxy, 1).peak_bytes
             own, (ratio, second) = race.against([proxy, workload.built()], _SECONDS)
@@ -93,6 +96,21 @@ def check(
     mix = {kind: Pair(ours.get(kind, 0), its.get(kind, 0)) for kind in ours | its}
     ranked = dict(sorted(mix.items(), key=lambda item: item[1], reverse=True))
     return Fidelity(measures, floor, ranked, distance(ours, its), curve)
+
+
+def _refuse_a_giant(shared: Release, program: Program, profile: Profile) -> None:
+    """Running the release of a much larger workload would take all of the time or memory."""
+    seconds = sum(
+        count * profile.costs.price(*cell)
+        for entry in shared.entries
+        for cell, count in entry.counts()
+    )
+    memory = max(_GIANT * profile.sizes["memory"], 2**31)
+    if seconds > max(_GIANT * profile.seconds, 10) or program.peak_bytes > memory:
+        raise InputError(
+            f"the proxy needs about {seconds:.3g} s and {program.peak_bytes / 2**30:.3g} GiB a "
+            f"step, over {_GIANT} times this workload's time or memory; is it another's release?"
+        )
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,7 @@ def _stream(operator: str, elements: int, tensors: int, times: float = 1) -> lis
 
 @_rule("empty empty_like empty_strided new_empty new_empty_strided _unsafe_view resize set")
 @_rule("_local_scalar_dense is_same_size sym_size sym_numel sym_stride _assert_async")
+@_rule("unsafe_split unsafe_split_with_sizes")
 def _free(name: str, named: Named, result: Tensor) -> list[Calls]:
     return []
 
@@ -262,6 +263,7 @@ def _fill(name: str, named: Named, result: Tensor) -> list[Calls]:
 
 
 @_rule("cat stack constant_pad_nd select_backward slice_backward repeat flip roll tril triu")
+@_rule("upsample_nearest1d upsample_nearest2d upsample_nearest3d reflection_pad2d pixel_shuffle")
 def _copy(name: str, named: Named, result: Tensor) -> list[Calls]:
     return _stream("copy", result.numel(), 2)
 

@@ -67,6 +67,8 @@ class Fit(Settings):
     """The measured shapes, as one list for each dimension."""
     weights: list[Annotated[float, Field(ge=-1e3, le=1e3)]]
     """Each measured shape's weight in the logarithm of the correction."""
+    nugget: Annotated[float, Field(ge=0, le=100)] = 0.0
+    """The kernel's extra weight at a measured shape itself, which may be unlike its neighbours."""
     error: NonNegativeFloat
     """The median relative error on a measured shape when it is left out of the correction."""
 
@@ -120,7 +122,8 @@ class Costs(Settings):
     def prices(self, operator: str, shapes: Any) -> Floats:
         """The seconds of one call at each of `[count, dimensions]` shapes."""
         fit, sizes = self.fits[operator], np.asarray(shapes, float)
-        correction = np.exp(similarity(sizes, fit.centres, fit.reach) @ fit.weights)
+        kernel = similarity(sizes, fit.centres, fit.reach)
+        correction = np.exp((kernel + fit.nugget * (kernel == 1)) @ fit.weights)
         result: Floats = fit.trend(OPERATORS[operator], sizes.T) * correction
         return result
 

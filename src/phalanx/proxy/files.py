@@ -10,6 +10,7 @@ from phalanx.core.settings import Settings
 _Kind = TypeVar("_Kind", bound=Settings)
 
 LARGEST_FILE = 4 * 2**20
+_LONGEST_CAUSE = 300
 
 
 def read_settings(kind: type[_Kind], path: Path, noun: str) -> _Kind:
@@ -28,7 +29,8 @@ def read_settings(kind: type[_Kind], path: Path, noun: str) -> _Kind:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a usable {noun}: {error}") from None
+        cause = "".join(c if c.isprintable() else "?" for c in str(error)[:_LONGEST_CAUSE])
+        raise InputError(f"{path} is not a usable {noun}: {cause}") from None
 
 
 def write_file(path: Path, content: str | bytes) -> Path:

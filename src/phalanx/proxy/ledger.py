@@ -43,27 +43,18 @@ class Ledger:
 
     def check(self, privacy: Privacy, path: Path, budget: float | None = None) -> None:
         """Refuse to replace a release, or to take the total epsilon past `budget`."""
-        if path.exists():
-            raise InputError(
-                f"{path} already exists. One release serves every target, and each new one spends "
-                "more privacy; to make another, choose another name"
-            )
-        total = total_epsilon([*self.spent(), privacy], privacy.rho)
-        if budget is not None and not total <= budget * (1 + 1e-9):
-            raise InputError(
-                f"this release would bring the total epsilon to {total:g} at rho {privacy.rho:g}, "
-                f"over the budget of {budget:g}"
-            )
+        _refuse(path, [*self.spent(), privacy], privacy.rho, budget)
 
     def publish(self, release: Release, path: Path, budget: float | None = None) -> None:
         """Record the release, then write it to `path`."""
-        self.check(release.privacy, path, budget)
         line = Line(
             workload=self.workload, file=str(path), privacy=release.privacy, seeded=release.seeded
         )
         stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
         entry = write_file(self.folder / f"{stamp}-{os.getpid()}.json", json.dumps(line.table()))
         try:
+            # Counting after recording means that two releases at once cannot both slip under.
+            _refuse(path, self.spent(), release.privacy.rho, budget)
             release.write(path)
         except InputError:
             entry.unlink()
@@ -77,6 +68,20 @@ class Ledger:
         precision = sum(1 / privacy.size_noise for privacy in spent if privacy.duration is None)
         size = f"size noise {1 / precision:.3g}" if precision else "the total withheld"
         return f"{lead} Together: epsilon {total_epsilon(spent, rho):g} at rho {rho:g}, {size}."
+
+
+def _refuse(path: Path, spent: Sequence[Privacy], rho: float, budget: float | None) -> None:
+    if path.exists():
+        raise InputError(
+            f"{path} already exists. One release serves every target, and each new one spends "
+            "more privacy; to make another, choose another name"
+        )
+    total = total_epsilon(spent, rho)
+    if budget is not None and not total <= budget * (1 + 1e-9):
+        raise InputError(
+            f"this release would bring the total epsilon to {total:g} at rho {rho:g}, "
+            f"over the budget of {budget:g}"
+        )
 
 
 def total_epsilon(spent: Sequence[Privacy], rho: float) -> float:

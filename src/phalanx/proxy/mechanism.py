@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from phalanx.core.errors import InputError
+from phalanx.core.extras import require
 from phalanx.proxy.catalogue import CLASSES, OPERATORS
 from phalanx.proxy.costs import Costs
 from phalanx.proxy.operators import Cell, Floats
@@ -23,8 +23,10 @@ Sampler = Callable[[Counts, float], Counts]
 
 _FALSE_CELLS = 10
 """A class admits a false cell in about one release of twice this many."""
-_FAINTEST_CLASS = 2.0
+_FAINTEST_CLASS = 3.0
 """A class whose noisy share is below this many noise scales is taken to be empty."""
+_COMMON_CLASSES = ("dispatch", "product", "small", "streaming")
+"""Nearly every step has these, so any positive share is believed."""
 _DEAREST_CELL = 64
 """A cell cannot be right if one call costs this many times the class's whole noisy cost."""
 
@@ -41,10 +43,9 @@ class Query(NamedTuple):
 
 def exact_sampler(counts: Counts, scale: float) -> Counts:
     """OpenDP's sampler: exact rational arithmetic on the operating system's randomness."""
-    try:
-        from opendp import domains, measurements, metrics, mod
-    except ImportError:
-        raise InputError("private releases need OpenDP: pip install 'phalanx[proxy]'") from None
+    require("proxy", "opendp")
+    from opendp import domains, measurements, metrics, mod
+
     mod.enable_features("contrib")
     space = domains.vector_domain(domains.atom_domain(T="i64")), metrics.l1_distance(T="i64")
     return np.array(measurements.make_laplace(*space, scale=scale)(counts.tolist()), np.int64)
@@ -123,18 +124,29 @@ def perturb(
             cells = dict(
                 _surviving_cells(kind, asked["cells", kind], share * seconds, costs, sampler)
             )
-            cells = cells or dict.fromkeys(fallback(kind, share * seconds, seconds, costs), 1.0)
+            cells = cells or totals((c, 1) for c in fallback(kind, share * seconds, seconds, costs))
             for cell, weight in cells.items():
                 work[cell] = seconds * share * weight / sum(cells.values())
     # A size that was zero comes back as a fraction of a byte, or very rarely as a few.
     return Noisy(work, {name: (size - 1) * (size > 8) for name, size in sizes.items()}, width)
 
 
+def _present(scores: Floats) -> NDArray[np.bool_]:
+    """Which classes to believe in, given their noisy shares in units of their noise."""
+    score = dict(zip(CLASSES, scores.tolist(), strict=True))
+    present = []
+    for kind, own in score.items():
+        # A forward class and its backward class are evidence for each other.
+        partner = kind.removesuffix("-backward") if "backward" in kind else f"{kind}-backward"
+        together = own + score.get(partner, -math.inf) > _FAINTEST_CLASS + 1
+        expected = own > 0 and (together or kind in _COMMON_CLASSES)
+        present.append(expected or own > _FAINTEST_CLASS or own == scores.max())
+    return np.array(present)
+
+
 def _onto_simplex(noisy: Floats, noise: Floats) -> Floats:
     """The closest shares that sum to 1, in the norm that trusts each class as its noise allows."""
-    kept = noisy > _FAINTEST_CLASS * noise
-    if not kept.any():
-        kept[np.argmax(noisy / noise)] = True
+    kept = _present(noisy / noise)
     while True:
         slack = kept * noise**2
         shares: Floats = kept * noisy + (1 - noisy[kept].sum()) * slack / slack.sum()

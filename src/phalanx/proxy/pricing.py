@@ -8,31 +8,31 @@ import numpy as np
 
 from phalanx.proxy.catalogue import CLASSES, FALLBACKS, OPERATORS
 from phalanx.proxy.costs import Costs
-from phalanx.proxy.operators import Cell, Floats, Operator, Shape
+from phalanx.proxy.operators import Cell, Operator, Shape
 from phalanx.proxy.releases import Entry
 
 _FACTORS = 2 ** np.arange(-6, 12, 0.25)
+_CALLS = {"lstm": (1,), "lstm-backward": (1,), "product": (4, 16)}
+"""How many calls of each operator a 10 ms step usually makes. Two numbers give two sizes."""
 
 
 def fallback(kind: str, seconds: float, total: float, costs: Costs) -> list[Cell]:
     """Grid shapes of ordinary proportions for a class that has `seconds` of a step's `total`."""
     names = FALLBACKS.get(kind, [operator.name for operator in CLASSES[kind]])
     # Longer steps have both larger calls and more of them.
-    wanted = seconds / len(names) / (3 * max(total / 0.01, 1) ** 0.5)
+    wanted = seconds / len(names) / max(total / 0.01, 1) ** 0.5
     cells = []
     for name in names:
-        shapes, prices = _ladder(name, costs)
-        cells.append(Cell(name, shapes[np.argmin(np.abs(np.log(prices / wanted)))]))
+        shapes = typical_cells(name)
+        prices = costs.prices(name, shapes)
+        for calls in _CALLS.get(kind, (2, 6)):
+            cells.append(Cell(name, shapes[np.argmin(np.abs(np.log(prices * calls / wanted)))]))
     return cells
 
 
-def _ladder(name: str, costs: Costs) -> tuple[list[Shape], Floats]:
-    shapes = _typical_cells(name)
-    return shapes, costs.prices(name, shapes)
-
-
 @cache
-def _typical_cells(name: str) -> list[Shape]:
+def typical_cells(name: str) -> list[Shape]:
+    """The operator's grid shapes of ordinary proportions, from small to large."""
     operator = OPERATORS[name]
     return sorted({operator.nearest(operator.scaled(operator.typical, f)) for f in _FACTORS})
 

@@ -85,6 +85,8 @@ class Release(Settings):
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
         counts = [pair for entry in self.entries for pair in entry.counts()]
+        if not self.seconds:
+            raise InputError("its entries hold no work")
         if sum(count for _, count in counts) > MOST_CALLS:
             raise InputError(f"a step has over {MOST_CALLS:.0e} calls")
         if sum(count * effort(cell) for cell, count in counts) > MOST_WORK:

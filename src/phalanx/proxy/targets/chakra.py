@@ -6,6 +6,7 @@ has no loops, so each pass is written out, with a node's repeats as one compute 
 
 from pathlib import Path
 
+from phalanx.core.errors import InputError
 from phalanx.proxy.program import Node, Program
 from phalanx.proxy.targets import Files
 
@@ -14,6 +15,7 @@ _COMPUTE, _SEND, _RECEIVE, _COLLECTIVE = 4, 5, 6, 7
 _INT32, _INT64, _UINT64, _BOOL = 7, 9, 13, 27
 _ALL_REDUCE = 0
 _SCHEMA_VERSION = "0.0.4"
+MOST_NODES = 1_000_000
 
 
 def _varint(value: int) -> bytes:
@@ -74,11 +76,10 @@ class _Rank:
 
 def files(program: Program, path: Path) -> Files:
     down, among, up = map(program.message_bytes.get, ("receive", "collective", "send"))
-    parties, hub, ranks = (
-        range(program.parties if program.message_bytes else 1),
-        program.parties,
-        [],
-    )
+    parties = range(program.parties if program.message_bytes else 1)
+    if len(parties) * sum(1 for _ in program.unrolled()) > MOST_NODES:
+        raise InputError(f"the trace would have over {MOST_NODES:,} nodes; use fewer parties")
+    hub, ranks = len(parties), []
     for party in parties:
         ranks.append(rank := _Rank())
         rank.transfer(_RECEIVE, down, [(hub, party)])

@@ -163,20 +163,25 @@ OPERATORS: dict[str, Callable[..., Call]] = {
     "generic": lambda x: x.neg,
     "unseen": lambda x, y: partial(x.add_, y, alpha=0),
 }
+IN_PLACE = ("update", "rescale", "scatter", "unseen")
+
+
+def _padded(node: dict[str, Any]) -> list[int]:
+    """The elements that each operand takes up, in whole cache lines."""
+    return [-(-math.prod(shape) // 16) * 16 for shape in node["inputs"]]
 
 
 class Arena:
     """One block of memory. Operands rotate through it, so that caches miss as the original's do."""
 
     def __init__(self, elements: int, dtype: torch.dtype, device: str = "cpu") -> None:
-        values = torch.empty(65536).uniform_(-0.1, 0.1, generator=torch.Generator())
-        self.memory = values.to(device, dtype).repeat(elements // len(values) + 1)
+        values = torch.empty(4096).uniform_(-0.1, 0.1, generator=torch.Generator())
+        self.memory = values.to(device, dtype).repeat(-(-elements // len(values)))
         self.offset = 0
 
     def calls(self, node: dict[str, Any], most: int) -> Iterator[Call]:
         """An endless supply of the node's calls, over at most `most` sets of operands."""
-        sizes = [-(-math.prod(shape) // 16) * 16 for shape in node["inputs"]]
-        calls = []
+        sizes, calls = _padded(node), []
         for _ in range(max(min(most, len(self.memory) // sum(sizes)), 1)):
             if self.offset + sum(sizes) > len(self.memory):
                 self.offset = 0
@@ -196,14 +201,23 @@ def perform(schedule: Sequence[tuple[Iterator[Call], int]]) -> None:
 
 def build(program: dict[str, Any], device: str = "cpu") -> Call:
     """A function that performs one step of the program."""
-    arena = Arena(program["arena_elements"], getattr(torch, program["dtype"]), device)
+    arena = partial(Arena, dtype=getattr(torch, program["dtype"]), device=device)
+    loops, spare = program["loops"], program["arena_elements"]
+    nodes = [(n, min(n["repeat"] * loop["count"], 32)) for loop in loops for n in loop["nodes"]]
+    writers = [(node, most) for node, most in nodes if node["operator"] in IN_PLACE]
+    readers = [(node, most) for node, most in nodes if node["operator"] not in IN_PLACE]
+    # An optimiser updates the same tensors every step, so each core keeps its part of them. A
+    # node that wrote into the common arena would move cache lines between cores instead.
+    supplies, allowance = {}, spare // 2 // max(len(writers), 1)
+    for node, most in writers:
+        size = sum(_padded(node))
+        own = arena(size * max(min(most, allowance // size), 1))
+        supplies[id(node)], spare = own.calls(node, most), spare - len(own.memory)
+    common = arena(max([spare, 1, *(sum(_padded(node)) for node, _ in readers)]))
+    supplies |= {id(node): common.calls(node, most) for node, most in readers}
     schedule = []
-    for loop in program["loops"]:
-        body = [
-            (arena.calls(node, min(node["repeat"] * loop["count"], 32)), node["repeat"])
-            for node in loop["nodes"]
-        ]
-        schedule += body * loop["count"]
+    for loop in loops:
+        schedule += [(supplies[id(n)], n["repeat"]) for n in loop["nodes"]] * loop["count"]
     return partial(perform, schedule)
 
 
