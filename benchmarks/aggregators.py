@@ -28,34 +28,63 @@ RULES: dict[str, tuple[dict[str, Any], list[str]]] = {
     "geometric-median": ({}, ["GeometricMedian"]),
     "krum": ({"extra_neighbour": True}, ["Krum"]),
     "multi-krum": ({"extra_neighbour": True}, ["MultiKrum"]),
+    "bulyan": ({}, []),
     "centered-clipping": ({"radius": 100, "iterations": 1, "start": "zero"}, ["CenteredClipping"]),
     "monna": ({}, ["MoNNA"]),
     "caf": ({}, ["CAF"]),
     "mda": ({}, ["MDA"]),
     "smea": ({}, ["SMEA"]),
+    "bucketing+median": ({"bucket_size": 2}, ["Bucketing", "Median"]),
+    "arc+trimmed-mean": ({"pre": ["arc"]}, ["ARC", "TrMean"]),
     "nnm+trimmed-mean": ({"pre": ["nnm"]}, ["NNM", "TrMean"]),
 }
 PEER_BYTES = 2.5e9
 """ByzFL's NNM gathers `n - f` copies of the input; it is left out where they would not fit."""
 
 
-def tolerated(name: str, count: int, size: int) -> int | None:
-    """A fifth, but less or nothing where ByzFL would take minutes."""
+def tolerated(name: str, count: int) -> int | None:
+    """A fifth or the most that the rule allows, but less or nothing where ByzFL takes minutes."""
     if name in ("mda", "smea") and count > 10:
         return 1 if count <= (100 if name == "mda" else 50) else None
-    return None if "nnm" in name and 4 * count * count * size > PEER_BYTES else count // 5
+    return min(count // 5, (count - 3) // 4) if name == "bulyan" else count // 5
 
 
-def peer(classes: list[str], byzantine: int, vectors: Any) -> Any:
-    for name in classes:
-        rule = getattr(byzfl("aggregators"), name)
-        takes_count = "f" in rule.__init__.__code__.co_varnames
-        vectors = (rule(f=byzantine) if takes_count else rule())(vectors)
-    return vectors
+def peer(classes: list[str], byzantine: int) -> Callable[[Any], Any]:
+    kinds = [getattr(byzfl("aggregators"), name) for name in classes]
+    wanted = {"f": byzantine, "s": 2}
+    steps = [
+        partial(
+            kind, **{k: v for k, v in wanted.items() if k in kind.__init__.__code__.co_varnames}
+        )
+        for kind in kinds
+    ]
+
+    def run(vectors: Any) -> Any:
+        for step in steps:
+            vectors = step()(vectors)  # A fresh object, because centered clipping has state.
+        return vectors
+
+    return run
 
 
 def timer(action: Callable[[], object], once: float) -> Callable[[], float]:
     return partial(seconds, action, max(int(0.02 / once), 1))
+
+
+def peer_timers(
+    rule: Callable[[Any], Any], vectors: np.ndarray
+) -> tuple[dict[str, Callable[[], float]], float]:
+    """The interfaces that may be the faster, and about how long they take.
+
+    They are tried on a slice, because the slower can take many seconds. ARC overwrites its input.
+    """
+    part, whole = vectors[:, : max(1_000_000 // len(vectors), 1000)].copy(), vectors.copy()
+    forms = {"NumPy": np.asarray, "PyTorch": torch.from_numpy}
+    probes = {k: partial(seconds, partial(rule, form(part))) for k, form in forms.items()}
+    probed = side_by_side(probes, 1 if len(vectors) > 10 else 9)
+    least, scale = min(probed.values()), whole.size / part.size
+    close = [k for k in forms if probed[k] < 2 * least]
+    return {k: timer(partial(rule, forms[k](whole)), least * scale) for k in close}, least * scale
 
 
 def measure(name: str, vectors: np.ndarray, byzantine: int) -> list[Any]:
@@ -65,26 +94,19 @@ def measure(name: str, vectors: np.ndarray, byzantine: int) -> list[Any]:
     ours()
     tracemalloc.start()
     ours()
-    memory = tracemalloc.get_traced_memory()[1] / vectors.nbytes
+    memory = f"{tracemalloc.get_traced_memory()[1] / vectors.nbytes:.2f}"
     tracemalloc.stop()
-    # The faster interface is found on a slice, because the slower can take many seconds.
-    part = vectors[:, : max(1_000_000 // len(vectors), 1000)].copy()
-    probes = {"NumPy": part, "PyTorch": torch.from_numpy(part)}
-    probed = side_by_side(
-        {k: partial(seconds, partial(peer, classes, byzantine, v)) for k, v in probes.items()},
-        1 if len(vectors) > 10 else 9,
-    )
-    close = [k for k in probed if probed[k] < 2 * min(probed.values())]
-    whole = {"NumPy": vectors, "PyTorch": tensor}
-    scale = vectors.size / part.size
-    timers = {
-        k: timer(partial(peer, classes, byzantine, whole[k]), probed[k] * scale) for k in close
-    }
-    repeats = 1 if min(probed.values()) * scale > 0.4 else 3
-    times = side_by_side(timers | {"ours": timer(ours, seconds(ours))}, repeats)
-    best = min(close, key=times.__getitem__)
+    timers, once = {}, 0.0
+    if classes and ("NNM" not in classes or len(vectors) * vectors.nbytes <= PEER_BYTES):
+        timers, once = peer_timers(peer(classes, byzantine), vectors)
+    # A slow peer is read once, and Phalanx as often as otherwise.
+    times = side_by_side(timers, 1) if once > 0.2 else {}
+    times |= side_by_side({"ours": timer(ours, seconds(ours))} | ({} if times else timers))
+    if not timers:
+        return [name, byzantine, "", "", times["ours"] * 1e3, "", memory]
+    best = min(timers, key=times.__getitem__)
     ratio = times[best] / times["ours"]
-    return [name, byzantine, times[best] * 1e3, best, times["ours"] * 1e3, ratio, f"{memory:.2f}"]
+    return [name, byzantine, times[best] * 1e3, best, times["ours"] * 1e3, ratio, memory]
 
 
 def measurements(shape: str, names: list[str]) -> Iterator[list[Any]]:
@@ -94,15 +116,15 @@ def measurements(shape: str, names: list[str]) -> Iterator[list[Any]]:
     vectors[1 + rng.permutation(count - 1)[: count // 5]] += 3
     ratios = []
     for name in names:
-        if (byzantine := tolerated(name, count, size)) is not None:
+        if (byzantine := tolerated(name, count)) is not None:
             row = measure(name, vectors, byzantine)
-            ratios.append(row[5])
+            ratios += [row[5]] if row[5] else []
             yield row
-    yield ["geometric mean", "", "", "", "", statistics.geometric_mean(ratios), ""]
+    yield ["geometric mean", "", "", "", "", statistics.geometric_mean(ratios or [1]), ""]
     tensor = torch.from_numpy(vectors)
     timers = {
-        "pass": partial(seconds, tensor.sum, 3),
-        "median": partial(seconds, partial(phalanx.aggregate, tensor, "median"), 3),
+        "pass": partial(seconds, tensor.sum, 20),
+        "median": partial(seconds, partial(phalanx.aggregate, tensor, "median"), 20),
     }
     times = side_by_side(timers)
     passes = f"median: {times['median'] / times['pass']:.1f} passes"

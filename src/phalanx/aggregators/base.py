@@ -35,7 +35,8 @@ class Aggregator(Part):
 
     bucket_size: PositiveInt | None = None
     """Average random groups of this many vectors; 1 turns bucketing off. The default is 2 where
-    `pre` names `bucketing`, and in training where `pre` is empty and enough inputs remain."""
+    `pre` names `bucketing`, and in training where `pre` is empty and enough inputs remain, except
+    for `caf`, `monna`, and `geometric-median` with one bad party among five or six."""
     pre: Annotated[tuple[PreAggregator, ...], BeforeValidator(_chain)] = ()
     """Steps before the rule, in order: `arc`, `nnm`, `bucketing` or a table such as
     `{name = "clipping", radius = 2}`. Bucketing comes first unless it is placed here."""

@@ -119,17 +119,18 @@ class Cloud:
 
     def median(self) -> Tensor:
         """`[d]`: each column's median."""
-        return self.middle_mean((self.count - 1) // 2)
+        return self._central_mean((self.count - 1) // 2, False)
 
     def middle_mean(self, drop: int) -> Tensor:
         """`[d]`: each column's mean without its `drop` smallest and `drop` largest values."""
-        return self._vectors.sort(dim=0).values[drop : self.count - drop].mean(dim=0)
+        return self._central_mean(drop, False)
 
     def mean_around_median(self, drop: int) -> Tensor:
         """`[d]`: each column's mean without the `drop` values farthest from its median."""
-        values = self._vectors.sort(dim=0).values
-        ranks = (values - self.median()).abs().argsort(dim=0, stable=True)
-        return values.gather(0, ranks[: self.count - drop]).mean(dim=0)
+        return self._central_mean(drop, True)
+
+    def _central_mean(self, drop: int, by_distance: bool) -> Tensor:
+        return order.sorted_mean(self.vectors(), drop, by_distance)
 
     def _like(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self._vectors)
@@ -223,15 +224,15 @@ class CpuCloud(Cloud):
     def blend(self, weights: Array, point: Tensor | None = None) -> Tensor:
         return to_tensor(mixing.blend(self._rows, weights, _contiguous(point)))
 
-    def middle_mean(self, drop: int) -> Tensor:
+    def _central_mean(self, drop: int, by_distance: bool) -> Tensor:
         if self.count > order.MOST_ROWS:
-            return Cloud(self.vectors()).middle_mean(drop)
-        return to_tensor(order.central_mean(self._rows, drop, False))
+            return super()._central_mean(drop, by_distance)
+        mean, squares = order.central_mean(self._rows, drop, by_distance)
+        self._saw_squares(squares)
+        return to_tensor(mean)
 
-    def mean_around_median(self, drop: int) -> Tensor:
-        if self.count > order.MOST_ROWS:
-            return Cloud(self.vectors()).mean_around_median(drop)
-        return to_tensor(order.central_mean(self._rows, drop, True))
+    def _saw_squares(self, squares: float) -> None:
+        """Told the sum of all squares, which a sort yields for nothing."""
 
 
 def _contiguous(point: Tensor | None) -> Array | None:

@@ -1,5 +1,7 @@
 """The geometric median."""
 
+from typing import Literal
+
 import numpy as np
 import torch
 from pydantic import PositiveFloat, PositiveInt
@@ -26,6 +28,11 @@ class GeometricMedian(CloudRule):
     """The most Weiszfeld steps to take."""
     tolerance: PositiveFloat = 1e-8
     """Stop at a step this small, relative to the inputs' spread."""
+    smoothing: PositiveFloat | None = None
+    """Count shorter distances as this long, to repeat published runs. Default: 1e-8 of the spread.
+    A fixed value gives no protection once the inputs are closer together than it."""
+    start: Literal["majority", "zero"] = "majority"
+    """Where the iteration begins. Published runs use `zero`."""
 
     def default_bucket(self, largest: int, byzantine: int) -> int:
         # Five or six parties would make three buckets, and hand one attacker a third of them.
@@ -33,23 +40,27 @@ class GeometricMedian(CloudRule):
         return 1 if three else super().default_bucket(largest, byzantine)
 
     def combine(self, cloud: Cloud, byzantine: int, context: Context) -> Tensor:
-        if cloud.count > _MOST_FOR_GRAM:
+        if cloud.count > _MOST_FOR_GRAM or self.smoothing or self.start == "zero":
             return self._by_passes(cloud)
         return cloud.blend(gram.weiszfeld(cloud.gram(), self.iterations, self.tolerance))
 
-    def fuse(self, count: int, bucket_size: int, byzantine: int) -> fused.Fused:
+    def fuse(self, count: int, bucket_size: int, byzantine: int) -> fused.Fused | None:
+        if self.smoothing or self.start == "zero":
+            return None
         return fused.geometric_median(count, bucket_size, self.iterations, self.tolerance)
 
     def _by_passes(self, cloud: Cloud) -> Tensor:
-        point = cloud.median()
+        point = cloud.origin() if self.start == "zero" else cloud.median()
         distances = np.sqrt(cloud.squared_distances(point))
         spread = np.sort(distances)[cloud.count // 2]
+        smoothing = self.smoothing or 1e-8 * spread
         # Steps below the point's own resolution are rounding noise.
         least = max(self.tolerance * spread, torch.finfo(point.dtype).eps * float(point.norm()))
-        for _ in range(self.iterations if spread else 0):
-            weights = spread / np.maximum(distances, 1e-8 * spread)
+        for step in range(self.iterations if smoothing else 0):
+            if step:
+                distances = np.sqrt(cloud.squared_distances(point))
+            weights = smoothing / np.maximum(distances, smoothing)
             last, point = point, cloud.blend(weights / weights.sum(), point)
             if float(point.dist(last)) <= least:
                 break
-            distances = np.sqrt(cloud.squared_distances(point))
         return point

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from phalanx.aggregators.base import CloudRule, Context
 from phalanx.aggregators.cloud import Cloud
-from phalanx.kernels.jit import Array
+from phalanx.kernels.gram import scatter
+from phalanx.kernels.jit import Array, kernel
 
 _MOST_FOR_FULL_SOLVER = 64
 
@@ -25,32 +26,35 @@ class Caf(CloudRule):
 
     def combine(self, cloud: Cloud, byzantine: int, context: Context) -> Tensor:
         gram, weights = cloud.gram(), np.ones(cloud.count)
-        best, least = weights / cloud.count, np.inf
-        while (mass := weights.sum()) > cloud.count - 2 * byzantine:
+        best, least, mass = weights / cloud.count, np.inf, float(cloud.count)
+        while mass > cloud.count - 2 * byzantine:
             shares = weights / mass
-            roots, means = np.sqrt(shares), gram @ shares
-            centred = gram - means
-            centred -= (means - means @ shares)[:, None]
-            centred *= roots
-            centred *= roots[:, None]
-            variance, direction = _top_eigenpair(centred)
-            if variance < least:
-                best, least = shares, variance
-            if variance <= 0:
-                break
-            # An input's offset along the widest direction is its entry over its root.
-            live = weights > 0
-            offsets = np.square(direction[live] / roots[live])
-            weights[live] *= 1 - offsets / offsets.max()
+            matrix, trace = scatter(gram, shares)
+            if not trace > 0:
+                return cloud.blend(shares)
+            value, vector = _top_eigenpair(matrix)
+            if value * trace < least:
+                best, least = shares, value * trace
+            # One more product makes the entries of light inputs accurate relative to their size.
+            mass = _shrink(weights, matrix @ vector)
         return cloud.blend(best)
 
 
+@kernel
+def _shrink(weights: Array, direction: Array) -> float:
+    """Lower each weight by its input's squared offset over the largest; gives their sum."""
+    offsets, largest, mass = np.zeros(len(weights)), 0.0, 0.0
+    for i, weight in enumerate(weights):
+        if weight > 0:
+            offsets[i] = direction[i] * direction[i] / weight
+            largest = max(largest, offsets[i])
+    for i, offset in enumerate(offsets):
+        weights[i] = weights[i] * (1 - offset / largest) if offset < largest else 0.0
+        mass += weights[i]
+    return mass
+
+
 def _top_eigenpair(matrix: Array) -> tuple[float, Array]:
-    """Of a positive semi-definite matrix, which is overwritten."""
-    scale = matrix.diagonal().max()
-    if not scale > 0:
-        return 0.0, matrix[0]
-    matrix /= scale
     if len(matrix) <= _MOST_FOR_FULL_SOLVER:
         values, vectors = np.linalg.eigh(matrix)
     else:
@@ -58,5 +62,4 @@ def _top_eigenpair(matrix: Array) -> tuple[float, Array]:
 
         start = np.random.default_rng(0).normal(size=len(matrix))
         values, vectors = eigsh(matrix, k=1, which="LA", v0=start, tol=1e-10)
-    # One more product makes the entries of lightly weighted inputs accurate relative to their size.
-    return float(values[-1] * scale), matrix @ vectors[:, -1]
+    return float(values[-1]), vectors[:, -1]

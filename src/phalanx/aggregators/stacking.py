@@ -60,7 +60,8 @@ def _from_matrix(matrix: Tensor | Array) -> Stack:
         return _from_rows(list(matrix), ())
 
     def restore(result: Tensor, kept: Indices | None, averaged: bool) -> Any:
-        flat = to_array(result) if array is matrix else result
+        # A tensor that remembers its array could not be saved and safely loaded.
+        flat = to_array(result) if array is matrix else result.detach()
         return flat if array.ndim == 2 else flat.reshape(array.shape[1:])
 
     return Stack(CpuCloud(plain(array.reshape(len(array), -1)), stored=True), restore)

@@ -13,6 +13,7 @@ from phalanx.aggregators.cloud import Cloud
 from phalanx.aggregators.defence import LIMITS, Defence
 from phalanx.aggregators.pre import Bucketing
 from phalanx.aggregators.stacking import stack
+from phalanx.aggregators.unscreened import try_unscreened
 from phalanx.core.code import is_reference
 from phalanx.core.errors import InputError
 from phalanx.core.random import Key
@@ -65,10 +66,13 @@ def aggregate(
     if defence.buckets:
         draw = (Key.from_system() if seed is None else Key.from_seed(seed)).seed("buckets")
 
-    if (kept := _screened(cloud, tolerated)) is not None:
-        tolerated -= cloud.count - len(kept)
-        cloud = cloud.subset(kept)
-    result = defence.apply(cloud, tolerated, draw, Context(start, kept))
+    kept = None
+    result = try_unscreened(cloud, lambda c: defence.apply(c, tolerated, draw, Context(start)))
+    if result is None:
+        if (kept := _screened(cloud, tolerated)) is not None:
+            tolerated -= cloud.count - len(kept)
+            cloud = cloud.subset(kept)
+        result = defence.apply(cloud, tolerated, draw, Context(start, kept))
     if not defence.shares_cloud:
         result = result.clone()  # It might be a view of the caller's own data.
     return restore(result, kept, not defence.byzantine and not aggregator.robust)

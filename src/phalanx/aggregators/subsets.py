@@ -10,7 +10,8 @@ from phalanx.aggregators.base import CloudRule, Context
 from phalanx.aggregators.cloud import Cloud, nearest
 from phalanx.core.errors import InputError
 from phalanx.kernels import selection
-from phalanx.kernels.jit import Array
+from phalanx.kernels.gram import scatter
+from phalanx.kernels.jit import Array, Indices
 
 _MOST_MDA_WORK = 2**27
 _MOST_SMEA_WORK = 10**10
@@ -83,16 +84,16 @@ class Smea(CloudRule):
         # A good first guess lets the search skip most subsets.
         best = np.sort(nearest(cloud.pairwise()[gram.diagonal().argmin()], keep))
         subset = np.arange(keep)
-        least, first = _top_scatter(gram[np.ix_(best, best)]), _top_scatter(gram[:keep, :keep])
+        least, first = _top_scatter(gram, best), _top_scatter(gram, subset)
         if first <= least:
             best, least = subset.copy(), first
         while least > 0 and selection.next_tighter(gram, subset, least * (1 - 1e-12)):
-            if (scatter := _top_scatter(gram[np.ix_(subset, subset)])) < least:
-                best, least = subset.copy(), scatter
+            if (found := _top_scatter(gram, subset)) < least:
+                best, least = subset.copy(), found
         return cloud.mean_of(best)
 
 
-def _top_scatter(gram: Array) -> float:
-    """The largest eigenvalue of the rows' scatter about their own mean."""
-    means = gram.mean(axis=0)
-    return float(np.linalg.eigvalsh(gram - means - means[:, None] + means.mean())[-1])
+def _top_scatter(gram: Array, rows: Indices) -> float:
+    """The largest eigenvalue of some rows' scatter about their own mean."""
+    matrix, trace = scatter(gram[rows[:, None], rows], np.full(len(rows), 1 / len(rows)))
+    return float(np.linalg.eigvalsh(matrix)[-1] * trace * len(rows))

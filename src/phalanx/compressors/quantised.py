@@ -13,6 +13,7 @@ from phalanx.kernels import rounding
 from phalanx.kernels.jit import Indices
 from phalanx.kernels.packing import beside, byte_count, on_host
 from phalanx.kernels.sampling import party_streams
+from phalanx.kernels.threads import over_rows
 
 
 class Qsgd(Compressor):
@@ -38,13 +39,15 @@ class Qsgd(Compressor):
         norms = np.empty(len(array), array.dtype)
         codes = np.empty((len(array), byte_count(array.shape[1], self.width)), np.uint8)
         streams = party_streams(seed, parties)
-        rounding.to_levels(array, streams, self.levels, self.width, norms, codes)
+        stacks = array, streams, norms, codes
+        over_rows(rounding.to_levels, array.shape[1], stacks, self.levels, self.width)
         return {"norm": beside(norms, vectors), "codes": beside(codes, vectors)}
 
     def decompress(self, message: Arrays, size: int) -> Tensor:
         norms = on_host(message["norm"])
         out = np.empty((len(norms), size), norms.dtype)
-        rounding.from_levels(norms, on_host(message["codes"]), self.levels, self.width, out)
+        stacks = norms, on_host(message["codes"]), out
+        over_rows(rounding.from_levels, size, stacks, self.levels, self.width)
         return beside(out, message["norm"])
 
     def layout(self, size: int, dtype: torch.dtype) -> dict[str, Field]:
@@ -65,26 +68,22 @@ class Natural(Compressor):
 
     def compress(self, vectors: Tensor, seed: int, parties: Indices) -> Arrays:
         array = on_host(vectors)
-        width = _WIDTHS[array.itemsize]
+        width = rounding.EXPONENT_WIDTHS[array.itemsize]
         codes = np.empty((len(array), byte_count(array.shape[1], width)), np.uint8)
-        bits = array.view(f"i{array.itemsize}")
-        rounding.to_exponents(bits, party_streams(seed, parties), width, codes)
+        stacks = array.view(f"i{array.itemsize}"), party_streams(seed, parties), codes
+        over_rows(rounding.to_exponents, array.shape[1], stacks)
         return {f"codes{width}": beside(codes, vectors)}
 
     def decompress(self, message: Arrays, size: int) -> Tensor:
         itemsize = 4 if "codes9" in message else 8
-        codes = message[f"codes{_WIDTHS[itemsize]}"]
+        codes = message[f"codes{rounding.EXPONENT_WIDTHS[itemsize]}"]
         bits = np.empty((len(codes), size), f"i{itemsize}")
-        rounding.from_exponents(on_host(codes), _WIDTHS[itemsize], bits)
+        over_rows(rounding.from_exponents, size, (on_host(codes), bits))
         return beside(bits.view(f"f{itemsize}"), codes)
 
     def layout(self, size: int, dtype: torch.dtype) -> dict[str, Field]:
-        width = _WIDTHS[dtype.itemsize]
+        width = rounding.EXPONENT_WIDTHS[dtype.itemsize]
         return {f"codes{width}": Field((byte_count(size, width),), torch.uint8)}
 
     def variance(self, size: int) -> float:
         return 1 / 8
-
-
-_WIDTHS = {4: 9, 8: 12}
-"""The bits of sign and exponent, by the bytes of a float."""

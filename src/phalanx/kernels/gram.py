@@ -160,6 +160,26 @@ def pairwise(gram: Array) -> Array:
 
 
 @kernel
+def scatter(gram: Array, shares: Array) -> tuple[Array, float]:
+    """An `[m, m]` matrix with the spectrum of the rows' weighted covariance, over its trace; and
+    that trace. Entry `i` of an eigenvector is row `i`'s offset along it, times its share's root.
+    """
+    count, roots = len(gram), np.sqrt(shares)
+    means, middle, trace = np.zeros(count), 0.0, 0.0
+    for i in range(count):
+        for j in range(count):
+            means[i] += gram[i, j] * shares[j]
+        middle += means[i] * shares[i]
+    for i in range(count):
+        trace += shares[i] * (gram[i, i] - 2 * means[i] + middle)
+    result = np.zeros((count, count))
+    for i in range(count if trace > 0 else 0):
+        for j in range(count):
+            result[i, j] = (gram[i, j] - means[i] - means[j] + middle) * roots[i] * roots[j] / trace
+    return result, trace
+
+
+@kernel
 def weiszfeld(gram: Array, iterations: int, tolerance: float) -> Array:
     """`[m]` weights that blend the rows into their geometric median.
 

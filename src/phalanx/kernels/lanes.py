@@ -50,19 +50,37 @@ def _locate(context: Any, builder: Any, signature: Any, arguments: Any) -> tuple
     return cgutils.get_item_pointer(context, builder, kind, array, index), room
 
 
+def _load_part(builder: Any, address: Any, vector: Any, room: Any, width: int) -> Any:
+    """The first `room` of `width` bytes. A call to copy them would spill the caller's registers."""
+    offsets = ir.VectorType(cgutils.int32_t, vector.count)(
+        [*range(0, width, width // vector.count)]
+    )
+    limit = builder.insert_element(
+        offsets, builder.trunc(room, cgutils.int32_t), cgutils.int32_t(0)
+    )
+    mask = builder.icmp_signed("<", offsets, _shuffle(builder, limit, [0] * vector.count))
+    arguments = [address, cgutils.int32_t(1), mask, vector(None)]
+    kind = ir.FunctionType(vector, [argument.type for argument in arguments])
+    name = f"llvm.masked.load.v{vector.count}f{8 * width // vector.count}.p0"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
 def _loader(width: int, ragged: bool) -> Callable[..., Lanes]:
     def load(typing_context: Any, array: Any, row: Any, column: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             vector = context.get_value_type(signature.return_type)
             address, room = _locate(context, builder, signature, arguments)
-            source = cgutils.alloca_once(builder, vector.as_pointer())
-            builder.store(builder.bitcast(address, vector.as_pointer()), source)
-            if ragged:
-                with builder.if_then(builder.icmp_signed("<", room, room.type(width)), False):
-                    padded = cgutils.alloca_once_value(builder, vector(None))
-                    cgutils.raw_memcpy(builder, padded, address, room, 1)
-                    builder.store(padded, source)
-            return builder.load(builder.load(source), align=1)
+            address = builder.bitcast(address, vector.as_pointer())
+            if not ragged:
+                return builder.load(address, align=1)
+            result = cgutils.alloca_once(builder, vector)
+            short = builder.icmp_signed("<", room, room.type(width))
+            with builder.if_else(short, False) as (part, whole):
+                with part:
+                    builder.store(_load_part(builder, address, vector, room, width), result)
+                with whole:
+                    builder.store(builder.load(address, align=1), result)
+            return builder.load(result)
 
         return _lanes_of(array, width)(array, row, column), generate
 

@@ -1,9 +1,7 @@
 """Order statistics of each column, by a sorting network run over blocks of columns."""
 
-from collections.abc import Iterator
-from functools import lru_cache
-
 import numpy as np
+import torch
 from torch import Tensor
 
 from phalanx.kernels.bridge import to_array, to_tensor
@@ -11,89 +9,75 @@ from phalanx.kernels.jit import Array, Indices, leaf, prefetch, threaded
 from phalanx.kernels.lanes import (
     BLOCK_BYTES,
     LINE_BYTES,
+    REGISTER_BYTES,
     Lanes,
     load,
     load_whole,
     store,
     store_whole,
+    total,
     where_less,
     zero_block,
 )
 from phalanx.kernels.mixing import Rows, block, plain
+from phalanx.kernels.networks import RUN, merges, sort_run
 from phalanx.kernels.threads import over_columns
 
 MOST_ROWS = 2048
 """A network for more rows takes longer to build than an ordinary sort takes to run."""
+_LEAST_SORTED = 2**16
 _LINES = BLOCK_BYTES // LINE_BYTES
-
-
-def middle_mean(vectors: Tensor, drop: int) -> Tensor:
-    """`[d]`: each column's mean without its `drop` smallest and `drop` largest values."""
-    if not vectors.is_cpu or len(vectors) > MOST_ROWS:
-        return vectors.sort(dim=0).values[drop : len(vectors) - drop].mean(dim=0)
-    return to_tensor(central_mean(plain(to_array(vectors)), drop, False))
+_REGISTERS = BLOCK_BYTES // REGISTER_BYTES
 
 
 def median(vectors: Tensor) -> Tensor:
     """`[d]`: each column's median; the mean of the two middle values for an even count."""
-    return middle_mean(vectors, (vectors.shape[0] - 1) // 2)
+    drop = (vectors.shape[0] - 1) // 2
+    if not vectors.is_cpu or len(vectors) > MOST_ROWS:
+        return sorted_mean(vectors, drop, False)
+    return to_tensor(central_mean(plain(to_array(vectors)), drop, False)[0])
 
 
-def central_mean(rows: Rows, drop: int, by_distance: bool) -> Array:
-    """`[d]`: each column's mean without `drop` values at each end.
+def sorted_mean(vectors: Tensor, drop: int, by_distance: bool) -> Tensor:
+    """`central_mean` in plain PyTorch, on so few columns at a time that memory stays small."""
+    count, means = len(vectors), []
+    for part in vectors.split(max(vectors.shape[1] // 16, _LEAST_SORTED // count, 1), dim=1):
+        values = part.sort(dim=0).values
+        middle = (values[(count - 1) // 2] + values[count // 2]) / 2
+        values -= middle
+        if by_distance:
+            kept = values.gather(0, values.abs().argsort(dim=0, stable=True)[: count - drop])
+        else:
+            kept = values[drop : count - drop]
+        means.append(middle + kept.mean(dim=0))
+    return torch.cat(means)
+
+
+def central_mean(rows: Rows, drop: int, by_distance: bool) -> tuple[Array, float]:
+    """`[d]`: each column's mean without `drop` values at each end; and the sum of all squares.
 
     With `by_distance`, it is without the `drop` values farthest from the median instead; of two
     that are equally far, the larger goes.
     """
-    vectors, members, shares = rows
+    vectors, members, _ = rows
     size = vectors.shape[1]
-    pairs = network(len(members), 0 if by_distance else drop)
-    out = np.empty(size, vectors.dtype)
-    over_columns(
-        central_mean_span,
-        members.size,
-        size,
-        vectors,
-        members,
-        shares,
-        pairs,
-        drop,
-        by_distance,
-        out,
-    )
-    return out
+    pairs, out = merges(len(members), 0 if by_distance else drop), np.empty(size, vectors.dtype)
+    arguments = *rows, pairs, drop, by_distance, out
+    return out, sum(over_columns(central_mean_span, members.size, size, *arguments))
 
 
-def _merge(left: list[int], right: list[int]) -> Iterator[tuple[int, int]]:
-    """Batcher's odd-even merge of two sorted runs of wires, of any lengths."""
-    if len(left) == len(right) == 1:
-        yield left[0], right[0]
-    elif left and right:
-        yield from _merge(left[::2], right[::2])
-        yield from _merge(left[1::2], right[1::2])
-        evens, odds = left[::2] + right[::2], left[1::2] + right[1::2]
-        yield from zip(odds, evens[1:], strict=False)
+@leaf
+def _fetch(vectors: Array, column: int, line: int) -> None:
+    """Start loading one of the lines of every vector's block at `column`."""
+    offset = line % _LINES * (LINE_BYTES // vectors.itemsize)
+    prefetch(vectors, line // _LINES * vectors.shape[1] + column + offset)
 
 
-def _sort(wires: list[int]) -> Iterator[tuple[int, int]]:
-    # Splitting at a power of two leaves the merged values in the order of their wires, and going
-    # depth first keeps the rows being compared in cache.
-    if len(wires) > 1:
-        half = 1 << (len(wires) - 1).bit_length() - 1
-        yield from _sort(wires[:half])
-        yield from _sort(wires[half:])
-        yield from _merge(wires[:half], wires[half:])
-
-
-@lru_cache(maxsize=64)
-def network(count: int, drop: int) -> Array:
-    """A sorting network, less the comparisons that the kept ranks do not need."""
-    needed, kept = set(range(drop, count - drop)), []
-    for pair in reversed(list(_sort(list(range(count))))):
-        if not needed.isdisjoint(pair):
-            needed.update(pair)
-            kept.append(pair)
-    return np.array(kept[::-1], np.uint16).reshape(-1, 2)
+@leaf
+def _place(tile: Array, row: int, value: Lanes) -> Lanes:
+    """Store a block, and give its squares."""
+    store_whole(tile, row, 0, value)
+    return value * value
 
 
 @leaf
@@ -121,27 +105,32 @@ def central_mean_span(
     result: Array,
     start: int,
     stop: int,
-) -> None:
+) -> float:
     count, step, out = len(members), BLOCK_BYTES // vectors.itemsize, result[None]
     keep = count - drop if by_distance else count - 2 * drop
     # Vectors that go into many rows are first copied to where they are aligned and stay in cache.
     reused = members.size > 2 * len(vectors)
     work = np.empty((count + reused * len(vectors), step), vectors.dtype)
     tile, staged = work[:count], work[count:]
-    lines, line = _LINES * len(vectors), LINE_BYTES // vectors.itemsize
+    # Fetching a later block is spread over the merges and, if those are too few, over the runs.
+    lines, turns = _LINES * len(vectors), (count + RUN - 1) // RUN * _REGISTERS
+    burst, squares = (max(lines - len(pairs), 0) + turns - 1) // turns, zero_block(vectors)
     for column in range(start, stop, step):
         if len(staged):
             for i in range(len(vectors)):
                 store_whole(staged, i, 0, load(vectors, i, column))
             for i in range(count):
-                store_whole(tile, i, 0, block(staged, members, shares, i, 0))
+                squares += _place(tile, i, block(staged, members, shares, i, 0))
         else:
             for i in range(count):
-                store_whole(tile, i, 0, block(vectors, members, shares, i, column))
+                squares += _place(tile, i, block(vectors, members, shares, i, column))
+        for turn in range(turns):
+            for line in range(turn * burst, min((turn + 1) * burst, lines)):
+                _fetch(vectors, column + 2 * step, line)
+            sort_run(tile, turn // _REGISTERS * RUN, turn % _REGISTERS * (step // _REGISTERS))
         for pair in range(len(pairs)):
-            if pair < lines:  # Fetch the next block of every vector while this one is sorted.
-                ahead = column + step + pair % _LINES * line
-                prefetch(vectors, pair // _LINES * vectors.shape[1] + ahead)
+            if turns * burst + pair < lines:
+                _fetch(vectors, column + 2 * step, turns * burst + pair)
             low, high = pairs[pair, 0], pairs[pair, 1]
             a, b = load_whole(tile, low, 0), load_whole(tile, high, 0)
             store_whole(tile, low, 0, where_less(a, b, a, b))
@@ -156,3 +145,4 @@ def central_mean_span(
                 offsets += load_whole(tile, i, 0) - middle
             middle += offsets * (1 / keep)
         store(out, 0, column, middle)
+    return total(squares)

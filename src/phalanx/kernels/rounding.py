@@ -2,14 +2,29 @@
 
 import numpy as np
 
-from phalanx.kernels.jit import Array, Indices, kernel
+from phalanx.kernels.jit import Array, Indices, inline, threaded
 from phalanx.kernels.packing import pack, unpack
-from phalanx.kernels.sampling import bits, uniform
+
+_SINGLE, _DOUBLE = 9, 12
+EXPONENT_WIDTHS = {4: _SINGLE, 8: _DOUBLE}
+"""The bits of sign and exponent, by the bytes of a float."""
 
 
-@kernel
+@inline
+def _draw(stream: int, position: int) -> int:
+    """31 random bits, from a keyed 32-bit hash, which unlike SplitMix64 fills vector registers.
+
+    Each step is a bijection, so a draw is exactly uniform over the streams.
+    """
+    x = np.uint32(position + stream)
+    x = np.uint32(np.uint32(x ^ x >> 16) * np.uint32(0x7FEB352D))
+    x = np.uint32(np.uint32(x ^ x >> 15 ^ stream >> 31) * np.uint32(0x846CA68B))
+    return np.int32(np.uint32(x ^ x >> 16) >> 1)  # type: ignore[return-value]
+
+
+@threaded
 def to_levels(
-    vectors: Array, streams: Indices, levels: int, width: int, norms: Array, packed: Array
+    vectors: Array, streams: Indices, norms: Array, packed: Array, levels: int, width: int
 ) -> None:
     """A code is twice the level, plus 1 if the value is negative."""
     codes = np.empty(vectors.shape[1], np.uint32)
@@ -21,51 +36,57 @@ def to_levels(
         if not 0 < norms[i] < np.inf:
             packed[i] = 0
             continue
-        scale, stream = levels / np.float64(norms[i]), streams[i]
+        scale, stream, top = levels / np.float64(norms[i]), streams[i], float(levels)
         for t in range(len(codes)):
-            level = int(abs(vectors[i, t]) * scale + uniform(stream, t))
-            codes[t] = 2 * min(level, levels) + (vectors[i, t] < 0)
+            level = abs(vectors[i, t]) * scale + _draw(stream, t) * 2.0**-31
+            codes[t] = 2 * np.int32(level if level < top else top) + (vectors[i, t] < 0)
         pack(codes, width, packed[i])
 
 
-@kernel
-def from_levels(norms: Array, packed: Array, levels: int, width: int, out: Array) -> None:
+@threaded
+def from_levels(norms: Array, packed: Array, out: Array, levels: int, width: int) -> None:
     """A row with a negative norm or a level out of range comes out as NaN."""
     codes = np.empty(out.shape[1], np.uint32)
     for i in range(len(out)):
         unpack(packed[i], width, codes)
-        step, invalid = norms[i] / levels, 0
+        step, highest = out.dtype.type(norms[i] / levels), np.uint32(0)
         for t in range(len(codes)):
-            level = np.int32(codes[t] >> 1)
-            invalid |= level > levels  # type: ignore[assignment]
-            out[i, t] = np.int32(-level if codes[t] & 1 else level) * step
-        if invalid or step < 0:
+            highest = max(highest, codes[t])
+            size = out.dtype.type(np.int32(codes[t] >> 1)) * step
+            out[i, t] = -size if codes[t] & 1 else size
+        if highest >> 1 > levels or step < 0:
             out[i] = np.nan
 
 
-@kernel
-def to_exponents(floats: Array, streams: Indices, width: int, packed: Array) -> None:
-    """Keep the top `width` bits of floats that are given as integers.
+@threaded
+def to_exponents(floats: Array, streams: Indices, packed: Array) -> None:
+    """Keep the sign and exponent of floats that are given as integers.
 
     A random mantissa is added first. It carries into the exponent with just the probability that
     keeps the mean. NaN becomes infinity.
     """
-    codes = np.empty(floats.shape[1], np.uint32)
+    codes, width = np.empty(floats.shape[1], np.uint32), _exponent_width(floats)
     dropped, exponent = 8 * floats.itemsize - width, (1 << width - 1) - 1
+    up, down = max(dropped - 31, 0), max(31 - dropped, 0)
     for i in range(len(floats)):
         stream = streams[i]
         for t in range(len(codes)):
             value = floats[i, t]
-            finite = (value >> dropped & exponent) != exponent
-            noise = (bits(stream, t) >> 63 - dropped) * finite
-            codes[t] = (value + noise) >> dropped & 2 * exponent + 1
+            if (value >> dropped & exponent) != exponent:
+                value += np.int64(_draw(stream, t)) << up >> down
+            codes[t] = value >> dropped & 2 * exponent + 1
         pack(codes, width, packed[i])
 
 
-@kernel
-def from_exponents(packed: Array, width: int, floats: Array) -> None:
-    codes = np.empty(floats.shape[1], np.uint32)
+@threaded
+def from_exponents(packed: Array, floats: Array) -> None:
+    codes, width = np.empty(floats.shape[1], np.uint32), _exponent_width(floats)
     for i in range(len(floats)):
         unpack(packed[i], width, codes)
         for t in range(len(codes)):
             floats[i, t] = np.int64(codes[t]) << 8 * floats.itemsize - width
+
+
+@inline
+def _exponent_width(floats: Array) -> int:
+    return _SINGLE if floats.itemsize == 4 else _DOUBLE

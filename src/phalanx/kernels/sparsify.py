@@ -5,9 +5,10 @@ import torch
 from torch import Tensor
 
 from phalanx.kernels.bridge import to_array, to_tensor
-from phalanx.kernels.jit import Array, Indices, kernel
+from phalanx.kernels.jit import Array, Indices, threaded
 from phalanx.kernels.packing import beside, byte_count, on_host, pack, unpack
 from phalanx.kernels.sampling import subsets
+from phalanx.kernels.threads import over_rows
 
 
 def gather_random(vectors: Tensor, streams: Indices, kept: int) -> Tensor:
@@ -15,17 +16,18 @@ def gather_random(vectors: Tensor, streams: Indices, kept: int) -> Tensor:
     if not vectors.is_cpu:
         positions = torch.from_numpy(subsets(streams, vectors.shape[1], kept))
         return vectors.gather(1, positions.to(vectors.device))
-    return to_tensor(_gather_random(to_array(vectors), streams, kept))
+    array = to_array(vectors)
+    values = np.empty((len(array), kept), array.dtype)
+    over_rows(_gather_random, array.shape[1], (array, streams, values))
+    return to_tensor(values)
 
 
-@kernel
-def _gather_random(vectors: Array, streams: Indices, kept: int) -> Array:
-    positions = subsets(streams, vectors.shape[1], kept)
-    values = np.empty(positions.shape, vectors.dtype)
+@threaded
+def _gather_random(vectors: Array, streams: Indices, values: Array) -> None:
+    positions = subsets(streams, vectors.shape[1], values.shape[1])
     for i in range(len(values)):
-        for j in range(kept):
+        for j in range(values.shape[1]):
             values[i, j] = vectors[i, positions[i, j]]
-    return values
 
 
 def scatter_random(values: Tensor, streams: Indices, size: int) -> Tensor:
@@ -34,19 +36,19 @@ def scatter_random(values: Tensor, streams: Indices, size: int) -> Tensor:
         positions = torch.from_numpy(subsets(streams, size, values.shape[1])).to(values.device)
         scaled = values * (size / values.shape[1])
         return values.new_zeros(len(values), size).scatter_(1, positions, scaled)
-    return to_tensor(_scatter_random(to_array(values), streams, size))
+    array = to_array(values)
+    out = np.zeros((len(array), size), array.dtype)
+    over_rows(_scatter_random, size, (array, streams, out))
+    return to_tensor(out)
 
 
-@kernel
-def _scatter_random(values: Array, streams: Indices, size: int) -> Array:
-    kept = values.shape[1]
-    positions = subsets(streams, size, kept)
-    vectors = np.zeros((len(values), size), values.dtype)
-    scale = size / kept
+@threaded
+def _scatter_random(values: Array, streams: Indices, out: Array) -> None:
+    size, kept = out.shape[1], values.shape[1]
+    positions, scale = subsets(streams, size, kept), size / kept
     for i in range(len(values)):
         for j in range(kept):
-            vectors[i, positions[i, j]] = values[i, j] * scale
-    return vectors
+            out[i, positions[i, j]] = values[i, j] * scale
 
 
 def gather_largest(vectors: Tensor, kept: int, width: int) -> tuple[Tensor, Tensor]:
@@ -55,16 +57,20 @@ def gather_largest(vectors: Tensor, kept: int, width: int) -> tuple[Tensor, Tens
     Ties go to the lowest position. NaN counts as largest, so that it is not lost on the way.
     """
     array = on_host(vectors)
-    # Without their signs, floats are ordered like their bits, and NaN comes last.
-    magnitudes = np.abs(array).view(f"i{array.itemsize}")
-    magnitudes.partition(-kept)
     values = np.empty((len(array), kept), array.dtype)
     positions = np.empty((len(array), byte_count(kept, width)), np.uint8)
-    _gather_largest(array, array.view(magnitudes.dtype), magnitudes, width, values, positions)
+    over_rows(_select_largest, array.shape[1], (array, values, positions), width)
     return beside(values, vectors), beside(positions, vectors)
 
 
-@kernel
+def _select_largest(vectors: Array, values: Array, packed: Array, width: int) -> None:
+    # Without their signs, floats are ordered like their bits, and NaN comes last.
+    magnitudes = np.abs(vectors).view(f"i{vectors.itemsize}")
+    magnitudes.partition(-values.shape[1])
+    _gather_largest(vectors, vectors.view(magnitudes.dtype), magnitudes, width, values, packed)
+
+
+@threaded
 def _gather_largest(
     vectors: Array, bits: Array, partitioned: Array, width: int, values: Array, packed: Array
 ) -> None:
@@ -89,12 +95,12 @@ def scatter_packed(values: Tensor, positions: Tensor, width: int, size: int) -> 
     """`[k, size]`: the values at their positions; NaN if those do not rise or do not fit."""
     array = on_host(values)
     out = np.zeros((len(array), size), array.dtype)
-    _scatter_packed(array, on_host(positions), width, out)
+    over_rows(_scatter_packed, size, (array, on_host(positions), out), width)
     return beside(out, values)
 
 
-@kernel
-def _scatter_packed(values: Array, packed: Array, width: int, out: Array) -> None:
+@threaded
+def _scatter_packed(values: Array, packed: Array, out: Array, width: int) -> None:
     positions = np.empty(values.shape[1], np.uint32)
     for i in range(len(values)):
         unpack(packed[i], width, positions)
