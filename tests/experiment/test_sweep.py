@@ -1,4 +1,5 @@
 import csv
+import itertools
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ import pytest
 import tomli_w
 
 import phalanx
+from phalanx.experiment import minimum
 from phalanx.experiment.sweeps import cell
 from phalanx.experiment.sweeps.grid import cells_of, with_overrides
 from phalanx.report.record import Record
@@ -213,6 +215,19 @@ def test_the_minimum_is_that_of_the_normal_equations(tmp_path):
     result = phalanx.train(model, [(x, y)] * 3, objective=objective, rounds=1, out=tmp_path / "a")
     expected = np.mean((x @ best - y) ** 2) / 2 + 0.05 * best @ best
     assert result.summary["minimum"] == pytest.approx(expected, abs=1e-14)
+
+
+def test_each_problem_has_its_own_minimum_whatever_the_clock_says(base, tmp_path, monkeypatch):
+    def minima(name):
+        grid = {"objective.l2": [0.1, 0.2], "method.name": ["sgd", "page"]}
+        phalanx.sweep(base | {"sweep": grid}, out=tmp_path / name, jobs=1)
+        return [run.record.summary["minimum"] for run in read_sweep(tmp_path / name)]
+
+    first = minima("first")
+    assert first[0] == first[1] < first[2] == first[3]
+    minimum._known.clear()
+    monkeypatch.setattr(time, "process_time", itertools.count(step=1000).__next__)
+    assert minima("again") == first
 
 
 def test_a_dead_worker_and_a_killed_sweep_lose_no_finished_run(base, tmp_path):

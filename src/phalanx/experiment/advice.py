@@ -13,14 +13,13 @@ from torch import Tensor
 from phalanx.core.errors import InputError
 from phalanx.core.parts import Trait
 from phalanx.experiment.file import table_of
-from phalanx.experiment.minimum import is_convex, minimise
+from phalanx.experiment.minimum import minimise
 from phalanx.experiment.simulate import prepare, with_data
 from phalanx.experiment.training import Options, Training
 from phalanx.methods.marina import ByzVrMarina, PageMethod
 from phalanx.protocols.evaluation.surveys import evaluate
 from phalanx.runners.simulation import Simulation
 from phalanx.theory.constants import Constants, measure_constants
-from phalanx.theory.robustness import outvoted
 from phalanx.theory.theorems import MarinaBounds
 
 _TRIAL_ROUNDS = 4
@@ -92,7 +91,7 @@ def advise(
         plan.method.label,
         plan.method.step_size,
         plan.rounds,
-        max(outvoted(rule, inputs, inputs), 0) if rule.robust else 0,
+        max(rule.most_tolerated(inputs, inputs), 0) if rule.robust else 0,
         rule.largest_bucket(inputs, plan.parties.byzantine),
         *_traffic(training),
         target,
@@ -132,7 +131,7 @@ def _theory(training: Training, target: float) -> dict[str, Any]:
     if isinstance(plan.method, PageMethod):
         marina = marina.replace(p=plan.method.p, sampling=plan.method.sampling)
     constants = Constants.of(facts, marina.sampling == "importance")
-    minimum = minimise(coordinator, plan) if is_convex(plan) else None
+    minimum = minimise(training.agreement)
     points = [start] if minimum is None else [start, minimum[1]]
     spreads = [0.0] if constants.same_data else [spread(point) for point in points]
     found: dict[str, Any] = {"constants": constants, "heterogeneity_seen": max(spreads)}

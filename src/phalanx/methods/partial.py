@@ -18,7 +18,7 @@ from phalanx.protocols.central.uplinks import OnAggregate
 from phalanx.protocols.plan import Plan
 from phalanx.theory.cohorts import honest_cohorts
 from phalanx.theory.constants import Constants
-from phalanx.theory.robustness import c_delta, outvoted
+from phalanx.theory.robustness import c_delta
 from phalanx.theory.theorems import cohorts_lr
 
 
@@ -74,7 +74,7 @@ class ByzVrMarinaPp(PageMethod):
         """The chance that the rule outvotes a cohort's attackers, and the share of all honest
         parties that such a cohort holds."""
         cohort, parties = self.small_cohort(plan), plan.parties
-        most = max(outvoted(plan.aggregator, cohort, parties.byzantine), 0)
+        most = max(plan.aggregator.most_tolerated(cohort, parties.byzantine), 0)
         return honest_cohorts(parties.count, parties.byzantine, cohort, most)
 
     def automatic_lr(self, plan: Plan, facts: Facts) -> float:
@@ -88,7 +88,7 @@ class ByzVrMarinaPp(PageMethod):
         if self.clip != 2 * setting.constants.largest_smoothness:
             raise InputError("the theorem sets its own method.clip")
         cohort = self.small_cohort(plan)
-        most = max(outvoted(rule, cohort, facts.byzantine), 0)
+        most = max(rule.most_tolerated(cohort, facts.byzantine), 0)
         factor = max(setting.c_delta, c_delta(rule, cohort, most) or 0.0)
         setting = replace(setting, c_delta=factor, honest=facts.count - facts.byzantine)
         stretch = math.sqrt(facts.size) if rule.label in ("median", "trimmed-mean") else 1.0

@@ -1,18 +1,11 @@
 """How far an aggregator can be from the honest mean, as the theorems need it."""
 
-from bisect import bisect_right
-
 from phalanx.aggregators.base import Aggregator
 
 COVERED = (
     "median, geometric-median, trimmed-mean, or krum with extra_neighbour, after at most "
     "bucketing and then nnm; or mean with parties.byzantine = 0"
 )
-
-
-def outvoted(rule: Aggregator, inputs: int, byzantine: int) -> int:
-    """The most bad vectors, up to `byzantine`, that `rule` tolerates among `inputs`; or -1."""
-    return bisect_right(range(min(byzantine, inputs) + 1), inputs, key=rule.least_inputs) - 1
 
 
 def c_delta(rule: Aggregator, inputs: int, byzantine: int) -> float | None:

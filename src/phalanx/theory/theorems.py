@@ -1,4 +1,4 @@
-"""Step sizes, round counts and error floors. docs/robust.md states the theorems."""
+"""Step sizes, round counts and error floors. docs/byzantine.md states the theorems."""
 
 import math
 from dataclasses import dataclass

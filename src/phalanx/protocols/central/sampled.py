@@ -15,7 +15,6 @@ from phalanx.kernels.sampling import subsets
 from phalanx.protocols.base import Protocol
 from phalanx.protocols.central.uplinks import OnAggregate
 from phalanx.protocols.coordinator import Coordinator
-from phalanx.theory.robustness import outvoted
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class ClippedCohorts(Protocol):
             return
         cloud = cloud_of(mix(replies.vectors, 1.0, state["aggregate"], -1.0))
         cloud = cloud.scaled(clipping_factors(cloud.squared_distances(None), radius * radius))
-        most = outvoted(defence.aggregator, count, max(defence.byzantine - replies.faulty, 0))
+        most = defence.aggregator.most_tolerated(count, max(defence.byzantine - replies.faulty, 0))
         if most < 0:
             increment = cloud.mean_of(np.arange(count))
         else:
