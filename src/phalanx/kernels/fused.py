@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from phalanx.kernels import gram, mixing, order
+from phalanx.kernels import gram, mixing, networks, order
 from phalanx.kernels.jit import Array, kernel
 
 Fused = Callable[[Array, int, Array], bool]
@@ -14,7 +14,7 @@ MOST_ROWS, MOST_VALUES = 256, 50_000
 def middle_mean(count: int, size: int, drop: int) -> Fused:
     """`order.central_mean` of `count` vectors in buckets of `size`."""
     shares = mixing.bucket_shares(count, size)
-    network = order.network(len(shares), drop)
+    network = networks.merges(len(shares), drop)
     return lambda vectors, seed, out: _middle_mean(vectors, seed, shares, network, drop, out)
 
 
