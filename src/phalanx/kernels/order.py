@@ -20,7 +20,7 @@ from phalanx.kernels.lanes import (
     zero_block,
 )
 from phalanx.kernels.mixing import Rows, block, plain
-from phalanx.kernels.networks import RUN, merges, sort_run
+from phalanx.kernels.networks import RUN, _sort, merges, sort_run
 from phalanx.kernels.threads import over_columns
 
 MOST_ROWS = 2048
@@ -28,6 +28,11 @@ MOST_ROWS = 2048
 _LEAST_SORTED = 2**16
 _LINES = BLOCK_BYTES // LINE_BYTES
 _REGISTERS = BLOCK_BYTES // REGISTER_BYTES
+
+
+def network(count: int, drop: int) -> Array:
+    """The whole sorting network."""
+    return np.array(list(_sort(range(count), 1)), np.uint16).reshape(-1, 2)
 
 
 def median(vectors: Tensor) -> Tensor:
