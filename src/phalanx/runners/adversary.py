@@ -37,8 +37,7 @@ class Adversary:
             return replies
         honest, own, extras = replies.vectors, None, replies.extras
         if len(replies.parties) == len(asked):
-            split = len(asked) - len(attackers)
-            honest, own = honest[:split], honest[split:]
+            honest, own = honest.split_with_sizes((len(asked) - len(attackers), len(attackers)))
         elif extras:
             # Whatever else a reply must carry, attackers copy from an honest party.
             extras = {
