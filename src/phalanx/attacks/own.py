@@ -5,6 +5,7 @@ from torch import Tensor
 
 from phalanx.attacks.base import Attack, View
 from phalanx.kernels.jit import Array
+from phalanx.kernels.rows import mix
 
 
 class BitFlip(Attack):
@@ -16,7 +17,7 @@ class BitFlip(Attack):
     def forge(self, view: View) -> Tensor:
         assert view.own is not None
         base = view.request.base_of(view.attackers)
-        return -view.own if base is None else base.lerp(view.own, -1.0)
+        return -view.own if base is None else mix(view.own, -1.0, base, 2.0)
 
 
 class LabelFlip(Attack):
