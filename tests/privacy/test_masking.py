@@ -16,6 +16,7 @@ from phalanx.core.messages import Request
 from phalanx.privacy.bonawitz import Accusation, Member, Refusal
 from phalanx.privacy.buckets import Buckets
 from phalanx.privacy.masks import FixedPoint
+from phalanx.protocols.private.rules import METHODS
 from tests.private_runs import prepared, tap
 from tests.problems import classification, weights
 
@@ -181,7 +182,7 @@ def test_substituted_or_replayed_keys_are_refused():
             share_with(impostor)
 
 
-def test_a_member_reveals_once_and_never_for_too_few():
+def test_a_member_reveals_for_one_set_and_never_for_too_few():
     def masked():
         members = [Member(party, range(4), b"", None) for party in range(4)]
         adverts = {m.party: m.advertise() for m in members}
@@ -194,6 +195,7 @@ def test_a_member_reveals_once_and_never_for_too_few():
             masked().reveal(survivors)
     member = masked()
     assert set(member.reveal([0, 1, 2, 3])) == {0, 1, 2, 3}
+    assert member.reveal([0, 1, 2, 3]) == member.reveal([3, 2, 1, 0])
     with pytest.raises(Refusal):
         member.reveal([0, 1, 2])
 
@@ -206,16 +208,23 @@ def test_how_many_may_be_absent(parties, size, needed, spare):
     assert Buckets(parties, size).spare(needed) == spare
 
 
-@pytest.mark.parametrize("method", ["br-sgdm", "fedadam", "byz-vr-marina"])
+@pytest.mark.parametrize("method", METHODS["secure aggregation"])
 def test_a_masked_run_gives_the_plain_model(method):
-    settings = {"method": method, "aggregator": "mean", "byzantine": 0, "rounds": 6}
+    settings = {"method": method, "aggregator": "mean", "byzantine": 0, "rounds": 3}
     plain, masked = (
-        phalanx.train("logistic", classification(4), privacy=privacy, **settings)
+        phalanx.train("logistic", classification(3), privacy=privacy, eval_every=3, **settings)
         for privacy in (None, MASKED)
     )
+    assert weights(plain).abs().max() > 1e-4
     torch.testing.assert_close(weights(masked), weights(plain), rtol=0, atol=1e-8)
     assert masked.summary["suspicion"] == []
     assert list(masked.summary["final"]) == ["loss"]
+
+
+def test_masking_does_not_lengthen_a_clipped_update():
+    privacy = {"epsilon": 1, "unit": "party", "clip": 1e-3, "limit": 1e4}
+    _, _, terms = gather(torch.zeros(3, 400), privacy=privacy, dtype="float32")
+    assert terms["resolution"] * 400**0.5 < 1e-6 * privacy["clip"]
 
 
 def test_robustness_and_secrecy_together():

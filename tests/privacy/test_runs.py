@@ -13,6 +13,11 @@ import phalanx
 from phalanx.core.errors import InputError
 from phalanx.experiment.checkpoint import Checkpoint
 from phalanx.experiment.folder import RunFolder
+from phalanx.experiment.schema import Experiment
+from phalanx.methods import Method
+from phalanx.objectives import Objective
+from phalanx.privacy.entropy import Entropy
+from phalanx.protocols.private.rules import METHODS
 from tests.private_runs import DECLARED, prepared, tap
 from tests.problems import classification, weights
 
@@ -50,6 +55,63 @@ def test_record_level_runs_learn(settings):
     final = train(parties, test=test, rounds=30, eval_every=30, **settings).summary["final"]
     assert final["test_auroc"] > 0.7
     assert 2.9 < final["epsilon"] <= 3
+
+
+@pytest.mark.parametrize("unit", ["record", "party"])
+@pytest.mark.parametrize("method", Method.members())
+def test_every_method_is_refused_or_pays_for_each_noisy_release(monkeypatch, method, unit):
+    privacy = {"epsilon": 3.0, "unit": unit, "noise_at": "party", "noise_multiplier": 30.0}
+    privacy |= {"rows": 32} if unit == "record" else {}
+    if method not in METHODS[f"{unit}-level privacy"]:
+        with pytest.raises(InputError, match=f"does not cover {method};"):
+            Experiment.make({"data": DECLARED, "method": method, "privacy": privacy})
+        return
+    draws = []
+
+    def blank(self, sums, deviation, scale=1.0):
+        draws.append(deviation)
+        return torch.ones_like(sums)
+
+    # With every noisy release replaced by a constant, nothing else may follow the rows.
+    monkeypatch.setattr(Entropy, "noised", blank)
+    sent = []
+    for rows in (classification(rows=40), classification(rows=90, seed=1)):
+        draws.clear()
+        training = prepared(rows, method=method, privacy=privacy, rounds=2, eval_every=2)
+        seen = tap(training)
+        summary = training.run().summary
+        assert len(draws) == training.runner.site.guard.budget.released() >= 2
+        messages = [[r.vectors.tolist(), *(v.tolist() for v in r.extras.values())] for _, r in seen]
+        sent.append((messages, summary | {"train_seconds": 0}))
+    assert sent[0] == sent[1]
+
+
+@pytest.mark.parametrize("unit", ["record", "party"])
+@pytest.mark.parametrize(
+    "name", sorted({*Objective.members()} - {"cross-entropy", "squared-error"})
+)
+def test_other_objectives_are_refused(name, unit):
+    for method in ("sgd", "fedavg", None):
+        with pytest.raises(InputError, match=r"does not cover|needs a minimax method"):
+            train(objective=name, method=method, privacy=PRIVATE | {"unit": unit})
+
+
+def test_a_subclass_does_not_inherit_the_guarantee():
+    class Chatty(Method.members()["sgd"]):
+        pass
+
+    with pytest.raises(InputError, match="a method of your own"):
+        train(method=Chatty())
+
+
+def test_a_module_that_rewrites_its_weights_cannot_mark_the_rows_it_read(monkeypatch):
+    monkeypatch.setattr(Entropy, "noised", lambda self, sums, *_: torch.zeros_like(sums))
+    model = nn.Sequential(nn.Embedding(9, 4, max_norm=0.01), nn.Flatten(), nn.Linear(24, 1))
+    rows = [(np.full((4, 6), party + 1), np.arange(4) % 2) for party in range(5)]
+    training = prepared(rows, model=model, method="fedavg", privacy=PRIVATE, rounds=1)
+    seen = tap(training)
+    training.run()
+    assert not seen[0][1].vectors.any()
 
 
 def test_the_seed_does_not_fix_the_noise():
@@ -206,8 +268,8 @@ REFUSED = [
     ({"data": DECLARED | {"split": "replicate"}}, "replicate"),
     ({"parties": classification(1) * 5}, "the same rows"),
     ({"parties": classification(4) + classification(1)}, "the same rows"),
-    ({"method": "byz-vr-marina"}, "does not hold for byz-vr-marina"),
-    ({"method": "cc-fedadam"}, "does not hold for cc-fedadam"),
+    ({"method": "byz-vr-marina"}, "does not cover byz-vr-marina"),
+    ({"method": "cc-fedadam"}, "does not cover cc-fedadam"),
     ({"method": {"name": "fedavg", "weights": "rows"}}, "method.weights"),
     ({"method": {"name": "fedavg", "local_epochs": 1}}, "method.local_epochs"),
     ({"privacy": PARTY, "compressor": "rand-k"}, "compressor"),
@@ -218,7 +280,7 @@ REFUSED = [
     ({"privacy": MASKED | {"bucket_size": 2}}, "privacy.bucket_size = 2 is not valid"),
     ({"privacy": MASKED | {"bucket_size": 4}, "parties": classification(9)}, "bucket_size to 3"),
     ({"privacy": MASKED, "method": "sgd", "compressor": "rand-k"}, "cannot be compressed"),
-    ({"privacy": MASKED, "method": "byz-vr-marina-2"}, "does not hold for byz-vr-marina-2"),
+    ({"privacy": MASKED, "method": "byz-vr-marina-2"}, "does not cover byz-vr-marina-2"),
     ({"privacy": MASKED, "method": {"name": "fedavg", "cohort": 3}}, "method.cohort"),
 ]
 

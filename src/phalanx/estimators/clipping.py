@@ -177,7 +177,8 @@ class GeneralClipper(Clipper):
             lambda outputs, part: self.oracle.loss.slopes(outputs, labels[part, None]),
             np.array([secrets.randbits(63) for _ in inputs]),
         )
-        Looped(self.oracle.model).gradients(point, work, out)
+        # A module may change its weights as it reads a row, so each row gets a copy of its own.
+        Looped(self.oracle.model).gradients(point.repeat(len(inputs), 1), work, out)
         return [out]
 
 

@@ -3,7 +3,7 @@
 A member adds to its vector a mask of its own, and one for each peer, which that peer subtracts.
 It shares the secrets behind both among the bucket. For each member the coordinator then rebuilds
 exactly one: the own mask if the vector arrived, and the key of the pairwise masks if it did not.
-Every key is used for a single round.
+Every key is used for a single round. Shamir's scheme is PyCryptodome's, as cryptography has none.
 """
 
 import secrets
@@ -37,7 +37,7 @@ class Accusation(Refusal):
 
 
 class Member:
-    """One party's side. It takes each stage once and in order, with a quorum of its bucket."""
+    """One party's side. It takes the stages in order, with a quorum of its bucket."""
 
     def __init__(
         self, party: int, bucket: Sequence[int], context: bytes, identity: Identity | None
@@ -86,7 +86,9 @@ class Member:
 
     def reveal(self, survivors: Collection[int]) -> dict[int, bytes]:
         """For each member that shared, this one's share of one of its secrets."""
-        self._enter(3, survivors)
+        # A reply lost with its connection is asked for again, and the same shares add nothing.
+        if self._stage != 3 or set(survivors) != self._present:
+            self._enter(3, survivors)
         return {
             party: both[:SHARE_BYTES] if party in survivors else both[SHARE_BYTES:]
             for party, both in self._shares.items()

@@ -14,6 +14,8 @@ from phalanx.privacy.settings import USUAL_DELTA, Privacy
 
 _COUNT_NOISE = 10
 """As a multiple of the noise that would spend everything; it costs about 0.5% of epsilon."""
+_SLACK = 1.001
+"""Lets a run whose epsilon is exactly the floor pass, whatever the rounding."""
 _REPLAYS = 4
 """The search for what a budget allows ends at this multiple of the planned steps."""
 
@@ -39,11 +41,13 @@ class Budget:
         self._floor_delta = min(privacy.delta, USUAL_DELTA)
 
     def count(self, rows: Indices, entropy: Entropy) -> Array:
-        """`[accounts]` noisy row counts. They are drawn and charged once in a run."""
+        """`[accounts]` noisy row counts, drawn and charged once in a run that fits the floor."""
         mechanism, ledger = count_mechanism(self.privacy), self.ledger
         with ledger.locked():
             if len(ledger.counts.get(self.run, ())) != len(rows):
-                self._check_floor(accounting.plus(ledger.spend(), mechanism, 1))
+                # The count decides the rounds' mechanism, so one Gaussian release stands in for it.
+                whole = _SLACK * accounting.single_noise(self._epsilon, self.privacy.delta)
+                self._check_floor(accounting.plus(ledger.spend(), Mechanism(1.0, whole), 1))
                 noisy = rows.astype(np.float64)
                 entropy.add_noise(noisy, mechanism.noise)
                 ledger.append(self._entry(mechanism, 1, rows=np.rint(noisy).tolist()))
@@ -75,6 +79,10 @@ class Budget:
     def spent(self) -> float:
         """This run's epsilon so far, at the account that has spent most."""
         return accounting.epsilon(self.ledger.spend(self.run), self.privacy.delta)
+
+    def spent_in_all(self) -> float:
+        """The epsilon of every run in the ledger together, as the floor reckons it."""
+        return accounting.epsilon(self.ledger.spend(), self._floor_delta)
 
     def exhausted(self) -> BudgetSpent:
         return BudgetSpent(f"the privacy budget is spent: epsilon is {self.spent():.4g}")
@@ -113,7 +121,7 @@ class Budget:
             return
         total = accounting.epsilon(spend, self._floor_delta)
         if total > self._max_epsilon:
-            before = accounting.epsilon(self.ledger.spend(), self._floor_delta)
+            before = self.spent_in_all()
             cause = f"{before:.3g} is already spent"
             if before == math.inf:
                 cause = "the data has been in a run without noise of this party's own"

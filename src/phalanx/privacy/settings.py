@@ -50,7 +50,8 @@ class Privacy(Settings):
     buckets."""
     limit: float | None = Field(None, ge=1e-6, le=1e12)
     """Masked coordinates are clipped to this size; a smaller limit gives a finer resolution.
-    Default: 64 for float32 and 2^20 for float64, or more if the noise needs it."""
+    Default: 64 for float32 and 2^20 for float64, or more if the noise needs it. It is at most
+    `clip` if the coordinator adds the noise."""
 
     @classmethod
     def optional(cls, spec: Any) -> Self | None:

@@ -36,6 +36,8 @@ class Terms:
     """The most that all the runs in the ledger may spend together, by the party's own noise."""
     require_secure_aggregation: bool = False
     identity: Identity | None = None
+    resumed: bool = False
+    """Whether an earlier process of this site may have answered some of the run's rounds."""
     simulated: bool = False
     """One person holds every party's rows: keys need no proof, and test files are public."""
     tamper: Callable[[Request, Indices, Tensor], Tensor] | None = None

@@ -6,17 +6,21 @@ from phalanx.core.errors import BudgetSpent
 from phalanx.core.messages import Channel, Request
 from phalanx.core.random import Key
 from phalanx.kernels.jit import Array, Indices
+from phalanx.protocols.plan import Plan
+from phalanx.protocols.private import noise
 
 
 class Allowances:
     """It protects nobody: each party enforces its own budget, and these figures are its word."""
 
-    def __init__(self, channel: Channel, key: Key, count: int, cost: int, needed: int) -> None:
-        self._channel, self._key, self._everyone = channel, key, np.arange(count)
-        self._cost, self._needed = cost, needed
+    def __init__(self, plan: Plan, channel: Channel, key: Key, needed: int) -> None:
+        assert plan.privacy is not None
+        assert plan.privacy.epsilon is not None
+        self._channel, self._key, self._everyone = channel, key, np.arange(plan.parties.count)
+        self._cost, self._needed, self._budget = noise.cost(plan), needed, plan.privacy.epsilon
         self._left: Array | None = None
         self.epsilon = 0.0
-        """The most that any party said it had spent, when last asked."""
+        """The most that any party has said it spent. Only a liar claims more than the budget."""
 
     def refresh(self, round: int) -> Array:
         """Ask the parties; returns the `[n]` releases left. A silent one is taken to be typical."""
@@ -28,7 +32,7 @@ class Allowances:
         for statement, left in zip(statements, told, strict=True):
             self._left[statement.parties] = left
         spent = [float(statement.arrays["epsilon"]) for statement in statements]
-        self.epsilon = float(np.fmax.reduce([self.epsilon, *spent]))
+        self.epsilon = max([self.epsilon, *(claim for claim in spent if claim <= self._budget)])
         return self._left
 
     def choose(self, wanted: Indices | None, round: int) -> Indices | None:

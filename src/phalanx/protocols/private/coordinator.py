@@ -59,7 +59,7 @@ class PrivateCoordinator(Coordinator):
             self._unmasker = Unmasker(plan, channel)
             needed = max(needed, self._unmasker.least)
         if self.privacy.noise_at == "party":
-            self._allowances = Allowances(channel, key, self.count, noise.cost(plan), needed)
+            self._allowances = Allowances(plan, channel, key, needed)
         if self.privacy.noise_at == "coordinator":
             self._entropy = Entropy()
             ledger = Ledger(None if folder is None else folder / LEDGER_NAME)
@@ -97,6 +97,7 @@ class PrivateCoordinator(Coordinator):
         sums.totals /= sums.members[:, None]
         means = torch.from_numpy(sums.totals).to(self.space.start)
         replies = self._screened(Replies(sums.buckets, means, {}))
+        replies.faulty = max(replies.faulty, sums.malformed)
         members = sums.members[np.isin(sums.buckets, replies.parties)]
         return replies, torch.from_numpy(members).to(means)
 
@@ -117,14 +118,17 @@ class PrivateCoordinator(Coordinator):
         if has_secret_cohorts(plan):
             # Sampling hides a party only if nobody can foresee or replay it.
             cohort, _ = self._entropy.sample(_ONLY, np.array([self.count]), noise.rate(plan))
-            request = replace(request, parties=cohort)
+            # Skipping a round whose whole cohort is absent would show that nobody else was drawn.
+            request = replace(request, parties=cohort, least=0)
+        total = torch.zeros_like(self.space.start)
         if self._unmasker is not None:
             replies, members = self._bucket_means(request, self._unmasker)
-            total = members @ replies.vectors
+            total = members @ clipped(replies.vectors, clip)
         elif request.parties is None or len(request.parties):
-            total = clipped(super().gather(request).vectors, clip).sum(dim=0)
-        else:
-            total = torch.zeros_like(self.space.start)
+            replies = self.channel.exchange(request)
+            self.channel.acknowledge(replies.parties)
+            if len(replies.parties):
+                total = clipped(replies.vectors, clip).sum(dim=0)
         budget.charge(_ONLY, 1)
         mean = self._entropy.noised(total, noise.deviation(plan), 1 / noise.divisor(plan))
         return Replies(_ONLY, mean[None], {})

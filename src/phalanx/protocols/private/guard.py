@@ -1,5 +1,6 @@
 """What a private party lets out. Everything else stays in, whatever the coordinator asks."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -8,6 +9,7 @@ import torch
 
 from phalanx.core.errors import InputError, RunError
 from phalanx.core.messages import Arrays, Request, Statement
+from phalanx.core.random import Key
 from phalanx.estimators.clipping import clipped
 from phalanx.estimators.private import PrivateOracle
 from phalanx.kernels.jit import Indices
@@ -27,6 +29,7 @@ Answer = Callable[[Request, Indices], Arrays]
 Survey = Callable[[Request, Indices], list[Statement]]
 
 _FILLED_AT_START = ("rows", "noise_multiplier", "clip")
+_LONGEST_NAME = 64
 
 
 class Guard:
@@ -40,6 +43,8 @@ class Guard:
         self._run: str | None = None
         self._masker: Masker | None = None
         self._started = False
+        self._answered = math.inf if terms.resumed else -1.0
+        """No later round has been answered."""
         self._entropy = Entropy()
         if self.privacy.secure_aggregation and terms.identity is None and not terms.simulated:
             raise InputError("secure aggregation needs an identity with which to sign its keys")
@@ -59,6 +64,8 @@ class Guard:
             site.oracle.paid = self._cost
         if "buffers" in request.arrays:
             raise RunError("a private party sends no buffers")
+        if self._masker is not None and not self.terms.simulated:
+            self._never_repeat(request.round)
         message = honest(request, parties)
         if privacy.noisy and privacy.unit == "party":
             assert privacy.clip is not None
@@ -101,12 +108,25 @@ class Guard:
                 return [Statement(self.site.hosted, {"epsilon": spent, "left": left})]
         return []
 
+    def account(self) -> dict[str, float]:
+        """What this site has spent by its own ledger, whatever the coordinator reports."""
+        if self.budget is None:
+            return {}
+        return {"epsilon": self.budget.spent(), "epsilon_all_runs": self.budget.spent_in_all()}
+
     def snapshot(self) -> Arrays:
         return {} if self.budget is None else {"released": torch.tensor(self.budget.released())}
 
     def restore(self, snapshot: Arrays) -> None:
         if self.budget is not None:
             self.budget.check_covers(int(snapshot["released"]))
+
+    def _never_repeat(self, round: int) -> None:
+        """Draw new batches for a round that is asked again. If the others sent the same vectors
+        twice, the two sums would differ by exactly that of a party who missed one of them."""
+        if round <= self._answered:
+            self.site.key = Key.from_system()
+        self._answered = max(self._answered, round)
 
     def _check_rows(self) -> None:
         holdings, delta = self.site.holdings, self.privacy.delta
@@ -129,7 +149,7 @@ class Guard:
 
     def _measure(self, request: Request, parties: Indices, honest: Survey) -> list[Statement]:
         site, privacy, terms = self.site, self.privacy, self.terms
-        run = str(request.settings["run"])
+        run = str(request.settings["run"])[:_LONGEST_NAME]
         if self._run not in (None, run):
             raise RunError("the coordinator named a second run, which would reset the budget")
         if privacy.noisy and privacy.unit == "record":

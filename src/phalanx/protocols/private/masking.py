@@ -54,7 +54,12 @@ def fixed_point(plan: Plan) -> FixedPoint:
     limit = _LIMITS[plan.dtype]
     if privacy.noise_at == "party":
         limit = max(limit, _LIMIT_DEVIATIONS * noise.deviation(plan) / noise.divisor(plan))
-    return FixedPoint(plan.torch_dtype.itemsize, privacy.limit or limit, buckets_of(plan).largest)
+    limit = privacy.limit or limit
+    if privacy.noise_at == "coordinator":
+        # No coordinate is larger, and coarse rounding could lengthen an update past the clip.
+        assert privacy.clip is not None
+        limit = min(limit, privacy.clip)
+    return FixedPoint(plan.torch_dtype.itemsize, limit, buckets_of(plan).largest)
 
 
 class Masker:

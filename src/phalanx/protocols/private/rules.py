@@ -1,13 +1,13 @@
 """Which plans may be private. Whatever is not listed here is refused."""
 
 import copy
-import importlib.util
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from phalanx.compressors.base import DENSE
 from phalanx.core.errors import InputError
+from phalanx.core.extras import require
 from phalanx.core.random import Key, seeded
 from phalanx.data.schema import undeclared
 from phalanx.models.flat import FlatModel
@@ -20,20 +20,17 @@ if TYPE_CHECKING:
 
 _Plan = TypeVar("_Plan", bound="Plan")
 
-_ADAPTIVE = ("fedadagrad", "fedadam", "fedams", "fedyogi")
-_PLAIN = ("sgd", "br-sgdm", "fedavg", "fedprox", "fedavgm", "fedgm", *_ADAPTIVE)
-"""Their parties take batch gradients alone, and their coordinators need only an aggregate."""
-_METHODS = {
-    "record-level privacy": (*_PLAIN, "scaffold"),
-    "party-level privacy": _PLAIN,
-    "secure aggregation": (*_PLAIN, "byz-vr-marina"),
+_PLAIN = "sgd br-sgdm br-csgd fedavg fedprox fedavgm fedgm fedadagrad fedadam fedams fedyogi"
+"""Their parties take one batch gradient a step, and their coordinators need only an aggregate."""
+_REDUCED = "br-mvr saga byrd-saga br-csaga byrd-svrg sarah geom-sarah page vr-marina byz-vr-marina"
+_MINIMAX = "local-sgda local-sgda-plus momentum-local-sgda fedsgda-m fedsgda-plus coda-plus"
+_CONDITIONAL = "fcsg fcsg-m acc-fcsg-m"
+METHODS = {
+    "record-level privacy": f"{_PLAIN} fednova scaffold br-diana".split(),
+    "party-level privacy": _PLAIN.split(),
+    "secure aggregation": f"{_PLAIN} {_REDUCED} {_MINIMAX} {_CONDITIONAL}".split(),
 }
 _OBJECTIVES = (CrossEntropy, SquaredError, CustomLoss)
-_LIBRARIES = {
-    "cryptography": "cryptography",
-    "Crypto": "pycryptodome",
-    "dp_accounting": "dp-accounting",
-}
 _USUAL_BUCKET = 32
 _MOST_MASKED = 1024
 
@@ -71,9 +68,7 @@ def maskable_attackers(count: int) -> int:
 
 def checked_private(plan: _Plan, privacy: Privacy) -> _Plan:
     """The plan with its privacy and aggregator resolved, if the guarantee holds for it."""
-    for module, library in _LIBRARIES.items():
-        if importlib.util.find_spec(module) is None:
-            raise InputError(f"[privacy] needs {library}: pip install 'phalanx[privacy]'")
+    require("privacy", "cryptography", "Crypto", "dp_accounting")
     changes: dict[str, Any] = {}
     if privacy.noisy:
         _check_method(plan, f"{privacy.unit}-level privacy")
@@ -109,10 +104,13 @@ def check_model(model: FlatModel) -> None:
 
 def _check_method(plan: "Plan", protection: str) -> None:
     method = plan.method
-    if method.label not in _METHODS[protection]:
+    # A user's subclass inherits a name, but may send or remember anything.
+    built_in = type(method).__module__.startswith("phalanx.")
+    if not built_in or method.label not in METHODS[protection]:
+        label = method.label if built_in else "a method of your own"
         raise InputError(
-            f"{protection} does not hold for {method.label}; set method.name to one of "
-            + ", ".join(_METHODS[protection])
+            f"{protection} does not cover {label}; set method.name to one of "
+            + ", ".join(METHODS[protection])
         )
     if getattr(method, "weights", "equal") != "equal":
         raise InputError(f'{protection} keeps row counts hidden; set method.weights = "equal"')
@@ -122,7 +120,7 @@ def _check_noisy(plan: "Plan", privacy: Privacy) -> None:
     method, data = plan.method, plan.data
     if type(plan.objective) not in _OBJECTIVES:
         raise InputError(
-            f"differential privacy does not hold for {plan.objective.label}; it needs a loss of "
+            f"differential privacy does not cover {plan.objective.label}; it needs a loss of "
             "each row alone: cross-entropy, squared-error or your own"
         )
     if getattr(method, "local_epochs", None) is not None:

@@ -9,6 +9,7 @@ _NEIGHBOURS = {
     ("party", "party"): "all of one party's rows replaced by any others",
     ("party", "coordinator"): "one party added or removed, with all its rows",
 }
+_UNMASKED = "summaries, row count, class shares, smoothness, loss and test counts"
 
 
 def private_guarantee(plan: Plan) -> str:
@@ -51,18 +52,17 @@ def terms_of(plan: Plan) -> dict[str, object]:
             else "the coordinator, to add the noise and to keep cohorts and its inputs secret",
             "covers": "everything that a party sends" if own else "the model of every round",
             "withheld": "summaries, smoothness, exact row counts, training losses and gradients",
-            "outside": "test metrics, whose rows count as public; timing; "
+            "outside": "test metrics, whose rows count as public; timing, attendance and refusals; "
             "the rows that a simulation's attackers copy from honest parties",
             "noise_multiplier": privacy.noise_multiplier,
             "clip": privacy.clip,
         }
     if privacy.secure_aggregation:
-        seen = (
-            "" if privacy.noisy else ", and each party's summaries, row count, loss and test counts"
-        )
+        seen = "" if privacy.noisy else f", and each party's {_UNMASKED}"
         terms["masking"] = (
             f"A coordinator that follows the protocol learns each bucket's sum, of {SMALLEST_SUM} "
             f"or more parties{seen}. With colluding members it learns the sum of the others in "
-            "their bucket, and with a majority of a bucket, every vector in it."
+            "their bucket, and with a majority of a bucket, every vector in it. Sums with and "
+            "without a party that missed a round differ by about that party's vector."
         )
     return terms

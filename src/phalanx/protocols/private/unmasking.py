@@ -35,6 +35,8 @@ class Sums:
     """How many vectors each sum holds."""
     totals: Array
     """`[buckets, d]` float64; NaN where a member spoiled the sum."""
+    malformed: int
+    """How many parties are in no sum because their replies were malformed."""
 
 
 @dataclass
@@ -44,6 +46,7 @@ class _Progress:
     round: int
     present: set[int]
     spoiled: set[range] = field(default_factory=set)
+    malformed: int = 0
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,7 @@ class Unmasker:
             except ValueError:  # a key of low order, which the bucket's members let pass
                 continue
             totals[row], members[row] = self._code.decode(total), len(survivors)
-        return Sums(np.array([bucket[0] for bucket in usable]), members, totals)
+        return Sums(np.array([bucket[0] for bucket in usable]), members, totals, progress.malformed)
 
     def _request(self, progress: _Progress, name: str, **arrays: Tensor) -> Request:
         parties = np.array(sorted(progress.present))
@@ -125,8 +128,11 @@ class Unmasker:
         self._channel.acknowledge(replies.parties)
 
         status = replies.extras["status"].numpy(force=True)[:, 0]
-        accusers = replies.parties[status == Status.ACCUSES].tolist()
+        # A status that means nothing proves as much as an accusation does.
+        accusers = replies.parties[status >= Status.ACCUSES].tolist()
         progress.spoiled |= {self.buckets.of(party) for party in accusers}
+        if request.name != REVEAL:  # by then, their vectors are in the sums
+            progress.malformed += replies.faulty
         progress.present = set(replies.parties[status == Status.OK].tolist())
         alive = self._margins(progress, request.name)
         if len(alive) < self._wanted(progress):
@@ -148,8 +154,12 @@ class Unmasker:
         return {bucket: margin for bucket, margin in margins.items() if margin >= 0}
 
     def _wanted(self, progress: _Progress) -> int:
-        """How many buckets must go on. Each spoiled one uses up a tolerated attacker."""
-        return self._rule.least_inputs(max(self._byzantine - len(progress.spoiled), 0))
+        """How many buckets must go on. Each proven attacker is one of the tolerated.
+
+        One party may both spoil its bucket and be malformed, so the two counts are not added.
+        """
+        proven = max(len(progress.spoiled), progress.malformed)
+        return self._rule.least_inputs(max(self._byzantine - proven, 0))
 
     def _explain(self, progress: _Progress, alive: int) -> str:
         if len(progress.spoiled) > min(self._byzantine, self.buckets.count - 1):
