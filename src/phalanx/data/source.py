@@ -145,7 +145,12 @@ def scaled(features: Matrix, schema: Schema) -> Matrix:
     if schema.scale == "none":
         return features
     flat = features.reshape((features.shape[0], -1)).astype(np.float64)
-    if schema.scale == "unit-rows":
+    if schema.scale == "unit-rows" and sparse.issparse(flat):
+        # Broadcasting would convert the matrix to another sparse format and back.
+        flat = sparse.csr_array(flat)
+        norms = np.sqrt(flat.power(2).sum(axis=1))
+        flat.data /= np.repeat(np.where(norms > 0, norms, 1.0), np.diff(flat.indptr))
+    elif schema.scale == "unit-rows":
         norms = np.sqrt((flat * flat).sum(axis=1))
         flat = flat / np.where(norms > 0, norms, 1.0)[:, None]
     else:
