@@ -1,0 +1,1 @@
+"""A simulation whose parties are spread over the workers of a Ray cluster."""
