@@ -95,6 +95,8 @@ class Site:
         self.test_shares = Shares.encode(holdings.test, *encoding) if holdings.test else None
 
         oracle = plan.objective.oracle(model, self.shares, schema)
+        if plan.privacy is not None and plan.privacy.noisy:
+            return [Statement(parties)]
         measured = {
             "rows": holdings.counts[parties],
             **plan.objective.measure(oracle, parties),
