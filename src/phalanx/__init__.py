@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from phalanx.experiment.result import Result
     from phalanx.experiment.simulate import run
     from phalanx.experiment.sweeps.run import sweep
+    from phalanx.runners.cluster.connection import Cluster
     from phalanx.runners.network.authority import provision
 
 __all__ = [
+    "Cluster",
     "DivergenceError",
     "InputError",
     "PhalanxError",
@@ -39,6 +41,7 @@ __all__ = [
 
 # These import PyTorch, which takes seconds, so they load on first use.
 _HOMES = {
+    "Cluster": "phalanx.runners.cluster.connection",
     "Predictor": "phalanx.experiment.predictor",
     "Result": "phalanx.experiment.result",
     "aggregate": "phalanx.aggregators.standalone",

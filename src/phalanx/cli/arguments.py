@@ -23,6 +23,10 @@ Out = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="The folder to write. Default: a new one in runs/."),
 ]
+Ray = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Work on the Ray cluster at HOST:PORT, or at auto."),
+]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in the --out folder.")]
 
 

@@ -11,6 +11,9 @@ from typing import Any
 
 from phalanx.core.errors import InputError, suggestion
 
+USER_MODULE = "_phalanx_user_"
+"""How the module names of the user's files begin."""
+
 
 def is_reference(text: str) -> bool:
     """Whether `text` has the form `FILE.py:NAME`."""
@@ -41,7 +44,7 @@ def load_reference(reference: str) -> Any:
 def _load_module(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"{path}: no such file")
-    name = "_phalanx_user_" + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]
+    name = USER_MODULE + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]
     if name in sys.modules:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)

@@ -17,6 +17,7 @@ from phalanx.experiment.schema import Experiment
 from phalanx.experiment.simulate import options_for, prepare
 from phalanx.experiment.training import Row
 from phalanx.objectives.losses import CustomLoss
+from phalanx.runners.cluster.connection import Cluster, joined
 
 
 def train(
@@ -38,6 +39,7 @@ def train(
     callback: Callable[[Row], object] | None = None,
     out: str | PathLike[str] | None = None,
     resume: bool = False,
+    ray: str | Cluster | None = None,
     **settings: Any,
 ) -> Result:
     """Train a copy of `model` across simulated parties.
@@ -56,6 +58,7 @@ def train(
         test: Rows to test on: a pair or `Dataset`, or a list with one for each party.
         callback: Gets each row of metrics; returning `True` stops the run.
         out: A run folder to write. With `resume`, the run in it continues.
+        ray: The address of a Ray cluster over which to spread the parties, or a `Cluster`.
         settings: Any other key or table of an experiment file, such as `dtype` or `data`.
 
     Raises:
@@ -94,7 +97,8 @@ def train(
         _sources(parties, "party", experiment.data),
         _sources(_test_sets(test), "test set", experiment.data),
     )
-    result = prepare(experiment, data, options).run()
+    with joined(ray) as cluster:
+        result = prepare(experiment, data, options, cluster).run()
     if isinstance(model, nn.Module) and "dtype" not in settings:
         result.model.to(next(model.parameters()).dtype)
     return result

@@ -23,6 +23,7 @@ from phalanx.experiment.schema import Experiment
 from phalanx.experiment.training import Options, Row, Training
 from phalanx.protocols.plan import Parties
 from phalanx.runners.adversary import Adversary
+from phalanx.runners.cluster.connection import Cluster, joined
 from phalanx.runners.insiders import Insiders
 from phalanx.runners.neighbours import Neighbourhood
 from phalanx.runners.private import keep_ledger
@@ -37,8 +38,11 @@ def run(
     out: str | PathLike[str] | None = None,
     resume: bool = False,
     callback: Callable[[Row], object] | None = None,
+    ray: str | Cluster | None = None,
 ) -> Result:
     """Run an experiment file, or the same tables given as a dictionary.
+
+    With `ray`, the parties are spread over the Ray cluster at that address.
 
     >>> result = run({"rounds": 50, "data": {"train": "builtin:iris", "scale": "standard"}})
     >>> result.summary["status"]
@@ -46,7 +50,8 @@ def run(
     """
     table = table_of(experiment, overrides)
     options = options_for(out, resume, callback)
-    return prepare(*with_data(table), options).run()
+    with joined(ray) as cluster:
+        return prepare(*with_data(table), options, cluster).run()
 
 
 def with_data(
@@ -77,7 +82,9 @@ def options_for(
     return Options(folder, resume, callback=callback)
 
 
-def prepare(experiment: Experiment, data: Loaded, options: Options) -> Training:
+def prepare(
+    experiment: Experiment, data: Loaded, options: Options, cluster: Cluster | None = None
+) -> Training:
     """Deal the rows among simulated parties and set the run up."""
     key, count = Key.from_seed(experiment.seed), experiment.parties.count
     holdings = deal(
@@ -85,7 +92,7 @@ def prepare(experiment: Experiment, data: Loaded, options: Options) -> Training:
     )
     reported = options.folder is not None and options.report
     comparison = Comparison(experiment, holdings, _summary_of, reported)
-    training = _simulation(experiment, holdings, replace(options, appendix=comparison))
+    training = _simulation(experiment, holdings, replace(options, appendix=comparison), cluster)
     for note in training.agreement.schema.notes:
         logging.getLogger("phalanx").warning(note)
     return training
@@ -95,7 +102,9 @@ def _summary_of(experiment: Experiment, holdings: Holdings) -> dict[str, Any]:
     return _simulation(experiment, holdings, Options()).run().summary
 
 
-def _simulation(experiment: Experiment, holdings: Holdings, options: Options) -> Training:
+def _simulation(
+    experiment: Experiment, holdings: Holdings, options: Options, cluster: Cluster | None = None
+) -> Training:
     key, count = Key.from_seed(experiment.seed), experiment.parties.count
     defence = Defence(experiment.aggregator, experiment.parties.byzantine, key)
     adversary = None
@@ -113,6 +122,10 @@ def _simulation(experiment: Experiment, holdings: Holdings, options: Options) ->
         kind: type[Simulation] = Simulation if experiment.topology is None else Neighbourhood
         kind = Insiders if Trait.AUDITS in experiment.method.offers() else kind
         runner = kind(experiment, holdings, key, adversary)
+    if cluster is not None:
+        from phalanx.runners.cluster.spread import SpreadSite  # needs the ray extra
+
+        runner.site = SpreadSite(runner.site, cluster)
     if options.folder is not None:
         keep_ledger(runner.site, options.folder.path)
     cohort = experiment.method.cohort_size(count)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from phalanx.core.errors import InputError
 from phalanx.core.memory import Memory, nest, unnest
 from phalanx.core.messages import Arrays, Request, Statement
 from phalanx.core.peers import Peers
@@ -26,6 +27,9 @@ class Site:
 
     `holdings` has a span for each of the run's parties; only those of `hosted` are read.
     """
+
+    spread = False
+    """Whether Ray workers hold the parties' memory."""
 
     def __init__(
         self,
@@ -138,9 +142,12 @@ class Site:
         """All committed state, for a checkpoint."""
         counters = {"samples": torch.tensor(self.oracle.samples)}
         guard = {} if self.guard is None else self.guard.snapshot()
+        counters |= {"spread": torch.tensor(True)} if self.spread else {}
         return nest(memory=self.memory.snapshot(), counters=counters, guard=guard)
 
     def restore(self, snapshot: Arrays) -> None:
+        if ("counters/spread" in snapshot) != self.spread:
+            raise InputError(f"resume this run as it began: with{'out' * self.spread} --ray")
         if self.guard is not None:
             self.guard.restore(unnest(snapshot, "guard"))
         self.memory.restore(unnest(snapshot, "memory"))
