@@ -19,10 +19,10 @@ def audit(
 ) -> None:
     """Run every attack against one configuration, and name the worst."""
     from phalanx.experiment.sweeps.audit import audit_cells, ranked
-    from phalanx.experiment.sweeps.run import on_this_machine
+    from phalanx.experiment.sweeps.run import workers_for
     from phalanx.report.runs import choose_metric, read_sweep
 
-    hire, out = on_this_machine(jobs), out or fresh_folder()
+    hire, out = workers_for(jobs), out or fresh_folder()
     failed = run_with_progress(audit_cells(read_grids(arguments), seeds), out, hire)
     report(out, metric)
     runs = read_sweep(out)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from phalanx.cli.arguments import ExperimentArguments, Out, fresh_folder
+from phalanx.cli.arguments import ExperimentArguments, Out, Ray, fresh_folder
 from phalanx.core.errors import RunError
 from phalanx.experiment.file import Table, read_experiment
 
@@ -30,13 +30,17 @@ Metric = Annotated[
 
 
 def sweep(
-    arguments: ExperimentArguments = None, out: Out = None, jobs: Jobs = None, metric: Metric = None
+    arguments: ExperimentArguments = None,
+    out: Out = None,
+    jobs: Jobs = None,
+    ray: Ray = None,
+    metric: Metric = None,
 ) -> None:
     """Run every cell of the [sweep] grids. Repeat it with the same --out to continue."""
     from phalanx.experiment.sweeps.grid import cells_of
-    from phalanx.experiment.sweeps.run import on_this_machine
+    from phalanx.experiment.sweeps.run import workers_for
 
-    hire, out = on_this_machine(jobs), out or fresh_folder()
+    hire, out = workers_for(jobs, ray), out or fresh_folder()
     failed = run_with_progress(cells_of(read_grids(arguments)), out, hire)
     report(out, metric)
     if failed:

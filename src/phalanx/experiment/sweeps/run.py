@@ -14,9 +14,11 @@ from phalanx.core.errors import InputError
 from phalanx.experiment.file import table_of
 from phalanx.experiment.folder import FORMAT_VERSION, RunFolder
 from phalanx.experiment.sweeps.cell import forget_data, rehearse_cell, run_cell
+from phalanx.experiment.sweeps.cluster import RayWorkers
 from phalanx.experiment.sweeps.grid import Cell, cells_of, flatten, impossible, with_overrides
 from phalanx.experiment.sweeps.workers import Workers, local_workers
 from phalanx.report.runs import FAILURE, MANIFEST
+from phalanx.runners.cluster.connection import Cluster
 
 _LOCK = ".lock"
 # Set-up succeeds or fails whatever these are, so one cell rehearses for many.
@@ -41,25 +43,27 @@ def sweep(
     *,
     out: str | PathLike[str],
     jobs: int | None = None,
+    ray: str | Cluster | None = None,
 ) -> list[Outcome]:
     """Run the grids of an experiment file, or of the same tables given as a dictionary.
 
     Each cell becomes a run folder in `out`; those that are already there are skipped. Unless
     `jobs` is 1, workers import the calling script, so guard it with `if __name__ == "__main__"`.
+    With `ray`, the cells run on the Ray cluster at that address.
 
     Raises:
         InputError: Before anything runs, if some cell cannot work.
     """
     cells = cells_of(with_overrides(table_of(experiment), overrides))
-    outcomes = {o.cell.name: o for o in run_cells(cells, Path(out), on_this_machine(jobs))}
+    outcomes = {o.cell.name: o for o in run_cells(cells, Path(out), workers_for(jobs, ray))}
     return [outcomes[cell.name] for cell in cells]
 
 
-def on_this_machine(jobs: int | None) -> Callable[[int], Workers]:
-    """Workers for `run_cells`: `jobs` of them, or one for each core."""
+def workers_for(jobs: int | None, ray: str | Cluster | None = None) -> Callable[[int], Workers]:
+    """Workers for `run_cells`, here or on a cluster: `jobs` of them, or one for each core."""
     if jobs is not None and jobs < 1:
         raise InputError(f"jobs = {jobs} is not valid: expected at least 1")
-    return lambda tasks: local_workers(jobs, tasks)
+    return lambda tasks: local_workers(jobs, tasks) if ray is None else RayWorkers(ray, jobs)
 
 
 def run_cells(
