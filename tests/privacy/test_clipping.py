@@ -9,13 +9,9 @@ from torch.nn import functional
 
 from phalanx.data.schema import Schema
 from phalanx.data.shares import Shares
-from phalanx.estimators.clipping import (
-    GeneralClipper,
-    LayeredClipper,
-    LinearClipper,
-    clipped,
-    clipper_for,
-)
+from phalanx.estimators.clipping import GeneralClipper, LayeredClipper, LinearClipper, clipped
+from phalanx.estimators.convolutional import ConvolutionalClipper
+from phalanx.estimators.private import clipper_for
 from phalanx.models.flat import FlatModel
 from phalanx.objectives.losses import CrossEntropy, CustomLoss
 
@@ -40,18 +36,32 @@ class Mixing(nn.Linear):
         return super().forward(rows + rows.mean(dim=0))
 
 
+def convolutions(activation=nn.ReLU, **options):
+    return nn.Sequential(
+        nn.Unflatten(1, (1, 4, 4)),
+        nn.Conv2d(1, 2, (3, 2), stride=(1, 2), padding=(1, 2), **options),
+        activation(),
+        nn.Conv2d(2, 4, 2, bias=False),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(4, 3),
+    )
+
+
 MODULES = {
     "linear": (lambda: nn.Linear(16, 3), LinearClipper),
     "no bias": (lambda: nn.Linear(16, 3, bias=False), LinearClipper),
     "mlp": (lambda: nn.Sequential(nn.Linear(16, 5), nn.Tanh(), nn.Linear(5, 3)), LayeredClipper),
-    "cnn": (
-        lambda: nn.Sequential(
-            nn.Unflatten(1, (1, 4, 4)), nn.Conv2d(1, 2, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8, 3)
-        ),
-        GeneralClipper,
-    ),
+    "cnn": (convolutions, ConvolutionalClipper),
+    "other cnn": (lambda: convolutions(nn.GELU), GeneralClipper),
 }
-OTHERS = {"lstm": (Recurrent, GeneralClipper), "mixing": (lambda: Mixing(16, 3), GeneralClipper)}
+OTHERS = {
+    "lstm": (Recurrent, GeneralClipper),
+    "mixing": (lambda: Mixing(16, 3), GeneralClipper),
+    "in place": (lambda: convolutions(lambda: nn.ReLU(inplace=True)), GeneralClipper),
+    "circular": (lambda: convolutions(padding_mode="circular"), GeneralClipper),
+    "tied": (lambda: nn.Sequential(*[nn.Linear(16, 16)] * 2, nn.Linear(16, 3)), GeneralClipper),
+}
 
 
 def problem(name):
@@ -134,7 +144,7 @@ def test_a_users_loss_sees_one_row_at_a_time():
     torch.testing.assert_close(sums[0], by_autograd(module, rows, labels).sum(dim=0))
 
 
-@pytest.mark.parametrize("name", ["linear", "mlp", "cnn"])
+@pytest.mark.parametrize("name", ["linear", "mlp", "cnn", "other cnn"])
 @pytest.mark.parametrize("size", [1e-200, 1e150, 1e308, np.inf])
 def test_no_row_moves_the_sum_by_more_than_the_clip(name, size):
     module, rows, labels = problem(name)

@@ -106,7 +106,7 @@ class LayeredClipper(Clipper):
     def _write(self, layers: list[tuple[Layer, Tensor, Tensor]], real: Tensor, out: Tensor) -> None:
         squares = real.new_zeros(real.shape, dtype=out.dtype)
         for layer, inputs, slopes in layers:
-            squares.addcmul_(_squares(inputs) + layer.has_bias, _squares(slopes))
+            squares.addcmul_(row_squares(inputs) + layer.has_bias, row_squares(slopes))
         factors = clip_factors(squares, self.clip).mul_(real).unsqueeze(-1)
         finite = bool(squares.isfinite().all())
         for layer, inputs, slopes in layers:
@@ -118,18 +118,42 @@ class LayeredClipper(Clipper):
                 layer.bias(out).copy_(slopes.sum(dim=1))
 
 
-def _squares(values: Tensor) -> Tensor:
+def row_squares(values: Tensor) -> Tensor:
     squares: Tensor = torch.linalg.vector_norm(values, dim=-1).square_().add_(_TINY)
     return squares
 
 
-class GeneralClipper(Clipper):
+class ChunkedClipper(Clipper):
+    """Takes the parties in turn, and their rows in chunks of bounded memory."""
+
+    def sums(self, points: Tensor, rows: Indices, offsets: Indices) -> Tensor:
+        oracle, model = self.oracle, self.oracle.model
+        size = max(_CHUNK_VALUES // (self.row_values + 100 * math.prod(model.shape)), 1)
+        out = points.new_zeros(len(offsets) - 1, points.shape[-1])
+        for i, (first, stop) in enumerate(pairwise(offsets)):
+            point = points if points.ndim == 1 else points[i]
+            for start in range(first, stop, size):
+                chunk = rows[start : min(start + size, stop)]
+                inputs, labels = oracle.inputs(chunk), oracle.shares.targets(chunk)
+                out[i] += self.clipped_sum(point, inputs, labels)
+        return out
+
+    @property
+    def row_values(self) -> int:
+        """How much of each row's gradient is formed."""
+        return self.oracle.model.size
+
+    @abstractmethod
+    def clipped_sum(self, point: Tensor, inputs: Tensor, labels: Tensor) -> Tensor:
+        """`[d]`, for one chunk."""
+
+
+class GeneralClipper(ChunkedClipper):
     """Runs any module and loss on each row alone: mapped over the rows, or else in a loop."""
 
     def __init__(self, oracle: NetworkOracle, clip: float) -> None:
         super().__init__(oracle, clip)
         model = oracle.model
-        self._chunk = max(_CHUNK_VALUES // (model.size + 100 * math.prod(model.shape)), 1)
         # The trial uses no real row, so the choice says nothing about the data.
         inputs = torch.zeros(2, *model.shape, dtype=model.input_dtype, device=model.device)
         labels = torch.zeros_like(oracle.shares.targets(np.zeros(2, np.int64)))
@@ -140,20 +164,13 @@ class GeneralClipper(Clipper):
         except Exception:  # such as a recurrent layer, or control flow that depends on the data
             self._gradients = self._looped
 
-    def sums(self, points: Tensor, rows: Indices, offsets: Indices) -> Tensor:
-        oracle = self.oracle
-        out = points.new_zeros(len(offsets) - 1, points.shape[-1])
-        for i, (first, stop) in enumerate(pairwise(offsets)):
-            point = points if points.ndim == 1 else points[i]
-            for start in range(first, stop, self._chunk):
-                chunk = rows[start : min(start + self._chunk, stop)]
-                pieces = self._gradients(point, oracle.inputs(chunk), oracle.shares.targets(chunk))
-                squares = torch.stack([_squares(piece) for piece in pieces]).sum(dim=0)
-                if not squares.isfinite().all():
-                    pieces = [piece.nan_to_num() for piece in pieces]
-                factors = clip_factors(squares, self.clip)
-                out[i] += torch.cat([factors @ piece for piece in pieces])
-        return out
+    def clipped_sum(self, point: Tensor, inputs: Tensor, labels: Tensor) -> Tensor:
+        pieces = self._gradients(point, inputs, labels)
+        squares = torch.stack([row_squares(piece) for piece in pieces]).sum(dim=0)
+        if not squares.isfinite().all():
+            pieces = [piece.nan_to_num() for piece in pieces]
+        factors = clip_factors(squares, self.clip)
+        return torch.cat([factors @ piece for piece in pieces])
 
     def _mapped(self, point: Tensor, inputs: Tensor, labels: Tensor) -> list[Tensor]:
         """`[b, size]` pieces of the rows' gradients, in the order of a point."""
@@ -180,12 +197,3 @@ class GeneralClipper(Clipper):
         # A module may change its weights as it reads a row, so each row gets a copy of its own.
         Looped(self.oracle.model).gradients(point.repeat(len(inputs), 1), work, out)
         return [out]
-
-
-def clipper_for(oracle: NetworkOracle, clip: float) -> Clipper:
-    if isinstance(oracle, LinearOracle):
-        return LinearClipper(oracle, clip)
-    # A user's loss might compare the rows of a batch, so it only ever sees one.
-    if isinstance(oracle.engine, Layered) and oracle.loss.kernel is not None:
-        return LayeredClipper(oracle, clip)
-    return GeneralClipper(oracle, clip)

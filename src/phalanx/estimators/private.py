@@ -7,8 +7,11 @@ from torch import Tensor
 
 from phalanx.core.errors import RunError
 from phalanx.data.shares import Shares
-from phalanx.estimators.clipping import clipper_for
+from phalanx.estimators.clipping import Clipper, GeneralClipper, LayeredClipper, LinearClipper
+from phalanx.estimators.convolutional import ConvolutionalClipper, is_convolutional
 from phalanx.kernels.jit import Indices
+from phalanx.models.layered import Layered
+from phalanx.objectives.linear import LinearOracle
 from phalanx.objectives.network import NetworkOracle
 from phalanx.objectives.oracle import Batch, Oracle
 from phalanx.privacy.entropy import Entropy
@@ -57,3 +60,16 @@ class PrivateOracle(Oracle):
         raise RunError("under record-level privacy, a method gets only noisy batch gradients")
 
     full_gradients = evaluate = smoothness = outputs = inputs = _refuse
+
+
+def clipper_for(oracle: NetworkOracle, clip: float) -> Clipper:
+    """The fastest clipper that is exact for the model and the loss."""
+    if isinstance(oracle, LinearOracle):
+        return LinearClipper(oracle, clip)
+    # A user's loss might compare the rows of a batch, so it only ever sees one.
+    if oracle.loss.kernel is not None:
+        if isinstance(oracle.engine, Layered):
+            return LayeredClipper(oracle, clip)
+        if is_convolutional(oracle.model):
+            return ConvolutionalClipper(oracle, clip)
+    return GeneralClipper(oracle, clip)
