@@ -14,10 +14,12 @@ from phalanx.estimators.clipping import clipped
 from phalanx.estimators.private import PrivateOracle
 from phalanx.kernels.jit import Indices
 from phalanx.objectives.network import NetworkOracle
+from phalanx.objectives.oracle import Oracle
 from phalanx.privacy.budget import Budget
 from phalanx.privacy.entropy import Entropy
 from phalanx.privacy.ledger import Ledger
 from phalanx.privacy.terms import Terms
+from phalanx.protocols.plan import Plan
 from phalanx.protocols.private import noise
 from phalanx.protocols.private.masking import STAGES, Masker
 from phalanx.protocols.private.rules import check_model, checked_private
@@ -181,11 +183,15 @@ class Guard:
         if self.budget is not None:
             self.budget.begin(noise.mechanism(plan), noise.planned_releases(plan))
         if privacy.noisy and privacy.unit == "record":
-            assert isinstance(site.oracle, NetworkOracle)
-            assert privacy.clip is not None
-            site.oracle = PrivateOracle(
-                site.oracle, noise.mechanism(plan), privacy.clip, noise.divisor(plan)
-            )
+            site.oracle = private_oracle(site.oracle, plan)
         if privacy.secure_aggregation:
             self._masker = Masker(plan, str(self._run), self.terms)
         self._started = True
+
+
+def private_oracle(oracle: Oracle, plan: Plan) -> PrivateOracle:
+    """`oracle` behind the clipping and the noise of a plan that has started."""
+    assert isinstance(oracle, NetworkOracle)
+    assert plan.privacy is not None
+    assert plan.privacy.clip is not None
+    return PrivateOracle(oracle, noise.mechanism(plan), plan.privacy.clip, noise.divisor(plan))
