@@ -1,14 +1,19 @@
 """Fashion-MNIST on a virtual clock: time to a target accuracy, and CC-FedAdam under attack.
 
-    python -m benchmarks.time_to_accuracy FOLDER [METHOD ... | attacks]
+    python -m benchmarks.time_to_accuracy FOLDER RUNS [attacks | METHOD ...]
 
-FOLDER holds Fashion-MNIST's four idx files. All of it takes about ten minutes of one core.
+FOLDER holds Fashion-MNIST's four idx files. Each run's curve is saved in the folder RUNS, and is
+not run again. All of it takes about a quarter of an hour of one core.
 """
 
+import hashlib
+import json
 import math
 import statistics
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +34,8 @@ TUNING_SEED, SEEDS = 0, (1, 2, 3)
 WORK = {"fewest_steps": 3, "local_steps": 7, "batch_size": 20}
 MEAN_STEPS = 5
 
-# Where each method's search starts: its server's step size. Client-centric updates are per step.
+# The middle of each method's first grid: its server's step size. Client-centric updates are per
+# step, and asynchronous rounds are many and small.
 SYNCHRONOUS = {
     **dict.fromkeys(["fedavg", "fedprox", "scaffold", "fednova"], 1),
     **dict.fromkeys(["fedavgm", "fedgm"], 2),
@@ -40,16 +46,30 @@ ASYNCHRONOUS = {"fedasync": 0.25, "fedbuff": 0.5, "autonomous-fedgm": 0.5 * MEAN
 ASYNCHRONOUS |= {"cc-fedadam": 0.0025, "cc-fedams": 0.0025, "cc-fedadagrad": 0.02}
 
 
-def history(data: Loaded, table: dict[str, Any], stop: Callable[[Row], bool]) -> list[Row]:
-    base = {"model": "mlp", "parties": {"count": 100}, "eval_parties": 1}
-    try:
-        return prepare(Experiment.make(base | table), data, Options(callback=stop)).run().history
-    except DivergenceError as error:
-        return error.result.history
+@dataclass(frozen=True)
+class Bench:
+    data: Loaded
+    saved: Path
+
+    def history(self, table: dict[str, Any], target: float = 1, limit: float = 1e9) -> list[Row]:
+        """The metrics until the accuracy reaches `target` or the simulated time passes `limit`."""
+        table = {"model": "mlp", "parties": {"count": 100}, "eval_parties": 1} | table
+        key = json.dumps([table, target, limit])
+        file = self.saved / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+        if not file.exists():
+            options = Options(
+                callback=lambda r: r["test_accuracy"] >= target or r["simulated_seconds"] > limit
+            )
+            try:
+                rows = prepare(Experiment.make(table), self.data, options).run().history
+            except DivergenceError as error:
+                rows = error.result.history
+            file.write_text(json.dumps({"settings": table, "history": rows}))
+        return json.loads(file.read_text())["history"]
 
 
 def reach(
-    data: Loaded, name: str, rates: tuple[float, float], seed: int, limit: float = math.inf
+    bench: Bench, name: str, rates: tuple[float, float], seed: int, limit: float = math.inf
 ) -> tuple[float, float]:
     """Simulated seconds and updates until the target, interpolated between evaluations."""
     lr, server_lr = rates
@@ -70,43 +90,42 @@ def reach(
         "rounds": MOST_UPDATES // cohort,
         "eval_every": UPDATES_PER_EVALUATION // cohort,
     }
-    rows = history(
-        data, table, lambda row: row["test_accuracy"] >= TARGET or row["simulated_seconds"] > limit
-    )[-2:]
+    rows = bench.history(table, TARGET, limit)[-2:]
     if not rows[-1]["test_accuracy"] >= TARGET:
         return math.inf, math.inf
     accuracy, seconds, rounds = (
         [row[key] for row in rows] for key in ("test_accuracy", "simulated_seconds", "round")
     )
-    return np.interp(TARGET, accuracy, seconds), cohort * np.interp(TARGET, accuracy, rounds)
+    time, round = (float(np.interp(TARGET, accuracy, values)) for values in (seconds, rounds))
+    return time, cohort * round
 
 
-def tune(data: Loaded, name: str) -> tuple[tuple[float, float], int]:
-    """Double or halve either step size for as long as that helps: the best, and the runs tried."""
-    best = 0.1, (SYNCHRONOUS | ASYNCHRONOUS)[name]
-    tried = {best: reach(data, name, best, TUNING_SEED)[0]}
-    while True:
-        moves = [(2, 1), (1, 2), (0.5, 1), (1, 0.5)]
-        for rates in [(best[0] * a, best[1] * b) for a, b in moves]:
+def tune(bench: Bench, name: str) -> tuple[tuple[float, float], int]:
+    """The best pair of step sizes, and the runs tried.
+
+    The grid halves and doubles both, and moves for as long as its best lies on its edge.
+    """
+    best, middle = (0.1, float((SYNCHRONOUS | ASYNCHRONOUS)[name])), None
+    tried = {best: reach(bench, name, best, TUNING_SEED)[0]}
+    while best != middle:
+        middle = best
+        for rates in product(*([rate, 2 * rate, rate / 2] for rate in middle)):
             if rates not in tried:
-                tried[rates] = reach(data, name, rates, TUNING_SEED, tried[best])[0]
-            if tried[rates] < tried[best]:
-                best = rates
-                break
-        else:
-            return best, len(tried)
+                tried[rates] = reach(bench, name, rates, TUNING_SEED, tried[best])[0]
+                best = min(tried, key=tried.get)
+    return best, len(tried)
 
 
-def times(data: Loaded, names: Sequence[str]) -> Iterator[list[object]]:
+def times(bench: Bench, names: Sequence[str]) -> Iterator[list[object]]:
     for name in names:
-        rates, runs = tune(data, name)
-        seconds, updates = zip(*(reach(data, name, rates, seed) for seed in SEEDS), strict=True)
+        rates, runs = tune(bench, name)
+        seconds, updates = zip(*(reach(bench, name, rates, seed) for seed in SEEDS), strict=True)
         each = ", ".join(f"{value:.0f}" for value in seconds)
         means = (f"{statistics.fmean(values):,.0f}" for values in (seconds, updates))
         yield [f"`{name}`", *rates, runs, each, *means]
 
 
-def attacks(data: Loaded) -> Iterator[list[object]]:
+def attacks(bench: Bench) -> Iterator[list[object]]:
     ipm, server = {"name": "ipm", "factor": 10}, {"lr": 0.005, "eps": 1e-3 / MEAN_STEPS}
     for label, attack, rushing in [
         ("none", None, False),
@@ -121,23 +140,23 @@ def attacks(data: Loaded) -> Iterator[list[object]]:
             "attack": attack,
             "clock": {"spread": 10, "rushing": rushing},
             "rounds": 100,
-            "eval_every": 100,
+            "eval_every": 20,
         }
-        ends = (
-            history(data, table | {"aggregator": rule}, lambda _: False) for rule in ("mean", None)
-        )
+        ends = (bench.history(table | {"aggregator": rule}) for rule in ("mean", None))
         yield [label, *(f"{100 * rows[-1]['test_accuracy']:.1f}" for rows in ends)]
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
+    if len(sys.argv) < 3:
         sys.exit(__doc__)
-    folder, *chosen = sys.argv[1:]
+    folder, saved, *chosen = sys.argv[1:]
+    Path(saved).mkdir(parents=True, exist_ok=True)
     train, test = (read_idx(Path(folder, f"{n}-images-idx3-ubyte.gz")) for n in ("train", "t10k"))
-    fashion, chosen = Loaded(train, [test]), chosen or [*SYNCHRONOUS, *ASYNCHRONOUS, "attacks"]
+    fashion = Bench(Loaded(train, [test]), Path(saved))
+    chosen = chosen or ["attacks", *SYNCHRONOUS, *ASYNCHRONOUS]
+    if "attacks" in chosen:
+        print_table(["attack", "mean", "default robust rule"], attacks(fashion))
+        print()
     if methods := [name for name in chosen if name != "attacks"]:
         header = ["method", "lr", "server lr", "runs tried", "seconds by seed", "mean", "updates"]
         print_table(header, times(fashion, methods))
-    if "attacks" in chosen:
-        print()
-        print_table(["attack", "mean", "default robust rule"], attacks(fashion))

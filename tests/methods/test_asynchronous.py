@@ -74,7 +74,7 @@ def simulate(name, buffer, rounds):
 def test_stale_updates_follow_an_independent_simulator(name, buffer, tmp_path):
     clock = traced(tmp_path, "party,speed", *(f"{i},{speed}" for i, speed in enumerate(SPEEDS)))
     parties = [repeated(quadratic(*curve), k) for curve, k in zip(CURVES, STEPS, strict=True)]
-    method = {"name": name, "cohort": buffer, "local_epochs": 1, "server": "sgd"}
+    method = {"name": name, "cohort": buffer, "local_epochs": 1, "server": {"name": "sgd", "lr": 1}}
     result = scalar_run(method, 40, parties, clock=clock)
     x, now, delays = simulate(name, buffer, 40)
     assert result.model.weight.item() == pytest.approx(x, abs=1e-12)
@@ -119,3 +119,59 @@ def test_every_method_learns_with_its_defaults(name):
     parties = classification(parties=12, classes=3, shift=0.5)
     result = phalanx.train("logistic", parties, method=name, rounds=150, eval_every=150)
     assert result.history[-1]["loss"] < 0.7 * result.history[0]["loss"]
+
+
+@pytest.mark.parametrize("name", ["autonomous-fedgm", "fedbuff", "fedasync"])
+@pytest.mark.parametrize("spread", [1, 10])
+def test_the_default_steps_survive_staleness_at_the_sharpest_curvature(name, spread):
+    result = scalar_run(name, 300, [quadratic(1, 2)] * 100, clock={"spread": spread})
+    assert result.summary["final"]["mean_staleness"] > 5
+    assert result.model.weight.item() == pytest.approx(2, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "buffer"),
+    [
+        ("cc-fedadam", {}, 10),
+        ("cc-fedadam", {"aggregator": "median"}, 10),
+        ("cc-fedadam", {"byzantine": 6}, 18),
+        ("cc-fedadam", {"byzantine": 14}, 30),
+        ("cc-fedadam", {"byzantine": 4, "aggregator": "bulyan"}, 19),
+        ("fedasync", {}, 1),
+        ("fedasync", {"byzantine": 2}, 6),
+    ],
+)
+def test_the_default_buffer_outnumbers_the_tolerated(name, settings, buffer):
+    summary = scalar_run(name, 2, PARTIES * 15, **settings).summary
+    assert summary["participation"]["replies"] == 2 * buffer
+    assert f"Byzantine of {buffer} parties" in summary["guarantee"]
+
+
+def test_a_robust_rule_saves_cc_fedadam_from_a_fifth_of_the_parties():
+    parties = classification(parties=16, classes=3)
+
+    def loss(**settings):
+        method = {"name": "cc-fedadam", "local_steps": 3, "server": {"lr": 0.03}}
+        settings |= {"method": method, "byzantine": 4, "rounds": 120, "eval_every": 120}
+        return phalanx.train("logistic", parties, **settings).summary["final"]["loss"]
+
+    attacked = {"count": 20, "attack": {"name": "ipm", "factor": 10}}
+    clean = loss()
+    assert loss(**attacked) < 1.3 * clean
+    assert loss(**attacked, aggregator="mean") > 3 * clean
+
+
+@pytest.mark.parametrize(
+    ("method", "lr"),
+    [
+        ({"name": "fedbuff"}, 1 / 2),
+        ({"name": "fedbuff", "discount": "none"}, 1 / 4),
+        ({"name": "autonomous-fedgm", "fewest_steps": 2}, 6 / 4),
+        ({"name": "autonomous-fedgm", "local_epochs": 3}, 3 / 4),
+        ({"name": "autonomous-fedgm", "server": {"lr": 1}}, 1),
+        ({"name": "cc-fedadam"}, 0.01),
+    ],
+)
+def test_the_default_server_step_allows_for_four_buffers_in_flight(method, lr):
+    result = scalar_run(method | {"cohort": 2}, 1, PARTIES * 4)
+    assert result.settings["method"]["server"]["lr"] == pytest.approx(lr)

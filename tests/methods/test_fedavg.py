@@ -175,6 +175,14 @@ def test_parties_get_the_schedules_pace():
     assert end_point(method, 2, [quadratic(1, 1)]) == pytest.approx(1 - 0.9**2 * 0.99**2)
 
 
+def test_an_adaptive_server_takes_the_schedules_pace_itself():
+    steady, eased = (
+        end_point({"name": "fedadam", "schedule": {"name": "constant", "warmup": warmup}}, 1)
+        for warmup in (0, 4)
+    )
+    assert eased == pytest.approx(steady / 4)
+
+
 def test_the_ascending_block_has_its_own_step_size_and_every_step_is_projected():
     class Boxed(LocalMethod):
         def protocol(self, plan, space):
@@ -283,7 +291,7 @@ def test_the_loss_is_measured_on_a_sample_of_a_large_population():
         ({"name": "fedbuff", "cohort": 5}, {}, "method.cohort = 5 is more than the 4 parties"),
         ({"name": "fedbuff", "buffer": 5}, {}, "the buffer's size is method.cohort"),
         ({"cohort": 2}, {"byzantine": 1}, "needs 3 updates in a round"),
-        ({"name": "fedasync"}, {"byzantine": 1}, "raise method.cohort"),
+        ({"name": "fedasync", "cohort": 1}, {"byzantine": 1}, "raise method.cohort"),
         ({"weights": "rows"}, {"byzantine": 1}, "claiming more rows"),
         ({"weight_cap": 3}, {}, "needs method.weights"),
         ({"local_epochs": 1, "local_steps": 2}, {}, "not both"),

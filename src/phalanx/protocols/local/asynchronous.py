@@ -25,15 +25,17 @@ class Buffered(Local):
 
     discount: Discount | None = None
 
+    @property
+    def paces_server(self) -> bool:
+        """A party cannot know the round in which its update will count."""
+        return True
+
     def draw_cohort(self, coordinator: Coordinator) -> None:
         return None
 
     def request(self, coordinator: Coordinator) -> Request:
         request = super().request(coordinator)
         request.quorum = self.cohort
-        # A party cannot know the round in which its update will count, so the schedule acts on
-        # the coordinator's step.
-        request.settings["pace"] = 1.0
         return request
 
     def combine(self, coordinator: Coordinator, replies: Replies) -> Tensor:
@@ -46,10 +48,6 @@ class Buffered(Local):
         if self.discount is not None:
             replies = scaled(replies, self.discount.weights(staleness))
         return coordinator.aggregate(replies)
-
-    def displacement(self, coordinator: Coordinator, update: Tensor) -> Tensor:
-        displacement = super().displacement(coordinator, update)
-        return displacement if coordinator.pace == 1 else displacement * coordinator.pace
 
     def metrics(self, coordinator: Coordinator) -> dict[str, float]:
         counts = _histogram(coordinator)

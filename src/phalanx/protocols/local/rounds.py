@@ -40,11 +40,17 @@ class Local(Protocol):
     weight_cap: float | None = None
     """If set, parties weigh by their rows, up to this multiple of the median party's."""
 
+    @property
+    def paces_server(self) -> bool:
+        """Whether the schedule scales the coordinator's step, in place of the parties'."""
+        return self.server.adaptive
+
     def round(self, coordinator: Coordinator) -> None:
         state, corrections = coordinator.state, self.descent.corrections
         replies = coordinator.gather(self.request(coordinator))
         update, *reports = self.combine(coordinator, replies).split(coordinator.size)
-        coordinator.move(state["point"] - self.displacement(coordinator, update))
+        pace = coordinator.pace if self.paces_server else 1.0
+        coordinator.move(state["point"].sub(self.displacement(coordinator, update), alpha=pace))
         unpacked = (report / self._report_scale for report in reports)
         if self.average_estimate:
             state["estimate"] = next(unpacked)
@@ -61,7 +67,7 @@ class Local(Protocol):
             "update",
             coordinator.round,
             {name: state[name] for name in ("point", "estimate") if name in state},
-            {"pace": coordinator.pace, "refresh": refresh},
+            {"pace": 1.0 if self.paces_server else coordinator.pace, "refresh": refresh},
             self.draw_cohort(coordinator),
             self.compressor,
             blocks * coordinator.size,

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from itertools import accumulate, pairwise
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field, PositiveFloat, field_validator
@@ -20,9 +20,11 @@ class Server(Part):
 
     section = "method.server"
     package = "phalanx.protocols.local.servers"
+    adaptive: ClassVar[bool] = False
+    """Whether it rescales updates, so that shorter ones do not give shorter steps."""
 
     lr: PositiveFloat = 1.0
-    """The coordinator's step size."""
+    """The coordinator's step size. An asynchronous method derives its own default."""
 
     @abstractmethod
     def step(self, state: Arrays, update: Tensor, round: int, rounds: int) -> Tensor:
@@ -121,6 +123,8 @@ class MultistageServer(GeneralMomentumServer):
 
 class AdaptiveServer(Server):
     """`x = x - lr m / (sqrt(v) + eps)`, without bias correction (Reddi et al., 2021)."""
+
+    adaptive = True
 
     lr: PositiveFloat = 0.01
     """The coordinator's step size: about how far each weight moves in a round."""

@@ -29,6 +29,12 @@ class Workload:
         """The fewest and the most steps that an honest party can take."""
         return 1 if self.steps_per_row else self.fewest or self.steps, self.steps
 
+    def typical(self, rows: float) -> float:
+        """The mean number of steps of a party with this many rows."""
+        if self.steps_per_row is None:
+            return sum(self.bounds) / 2
+        return min(max(rows * self.steps_per_row, 1), self.steps)
+
     def counts(self, key: Key, parties: Indices, rows: Indices, rounds: int | Indices) -> Indices:
         """`[k]`: the steps that `parties` take on the models of `rounds`, given everyone's rows."""
         if self.steps_per_row is not None:
