@@ -69,7 +69,7 @@ class Method(Part):
 
     def guarantee(self, plan: "Plan") -> str:
         """In a plain sentence: what the run tolerates."""
-        rule, count = plan.aggregator, self.cohort_size(plan.parties.count)
+        rule, count = plan.aggregator, self.inputs(plan)
         absent = count - rule.least_inputs(plan.parties.byzantine)
         scope = (
             "" if count == plan.parties.count else f" in each round, out of {plan.parties.count}"
