@@ -85,6 +85,7 @@ def main() -> None:
             for name in dict.fromkeys(COLUMNS)
         ),
     )
+    print(f"\nGuessing no speed-up at all would be off by {summary(1 / speedups - 1)}.")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ _NETWORK_ROUNDS = 5
 
 def load_workload(name: str, **settings: Any) -> Workload:
     """The workload that `FILE.py:FUNCTION` or `EXPERIMENT.toml` describes."""
-    if is_reference(name):
+    if is_reference(name) or name.endswith(".py"):
         build = load_reference(name)
         if not callable(build):
             raise InputError(f"{name} must be a function that returns a step")
@@ -24,7 +24,7 @@ def load_workload(name: str, **settings: Any) -> Workload:
     if settings.get("fake"):
         raise InputError("an experiment reads its data, so it cannot run on fake tensors")
     build, rounds = _experiment(Path(name))
-    return Workload(build=build, **{"steps": rounds, "fake": False} | settings)
+    return Workload(build=build, **{"steps": rounds, "fake": False, "timed": True} | settings)
 
 
 def _experiment(path: Path) -> tuple[Callable[[], Step], int]:

@@ -15,7 +15,7 @@ from phalanx.proxy.privacy import Privacy
 from phalanx.proxy.profiles import Profile, class_mix, distance
 from phalanx.proxy.program import Program, synthesize
 from phalanx.proxy.releases import Release
-from phalanx.proxy.timing import alternate_for, proxy_step, ratios, wall_clock
+from phalanx.proxy.timing import alternate_for, clock_for, proxy_step, ratios
 from phalanx.proxy.tracing import Step, record
 from phalanx.proxy.workload import Workload
 
@@ -122,7 +122,7 @@ class _Race:
     def against(self, others: list[Step], seconds: float) -> tuple[float, list[float]]:
         """The original's time, and each other's over it."""
         steps = [self.original, *others]
-        timings = alternate_for(steps, seconds, wall_clock(self.device), self.burst)
+        timings = alternate_for(steps, seconds, clock_for(self.device), self.burst)
         return float(np.median(timings[:, 0])), ratios(timings)[1:].tolist()
 
 

@@ -35,6 +35,8 @@ def read_settings(kind: type[_Kind], path: Path, noun: str) -> _Kind:
 
 def write_file(path: Path, content: str | bytes) -> Path:
     """Replace the file whole, or leave the old one."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"cannot write {path}: it is not an ordinary file")
     partial = path.parent / f".{path.name}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -121,9 +121,8 @@ def perturb(
     work: dict[Cell, float] = {}
     for kind, share in zip(CLASSES, _onto_simplex(noisy, noise).tolist(), strict=True):
         if share > 0:
-            cells = dict(
-                _surviving_cells(kind, asked["cells", kind], share * seconds, costs, sampler)
-            )
+            query = asked["cells", kind]
+            cells = dict(_surviving_cells(kind, query, share, seconds, costs, sampler))
             cells = cells or totals((c, 1) for c in fallback(kind, share * seconds, seconds, costs))
             for cell, weight in cells.items():
                 work[cell] = seconds * share * weight / sum(cells.values())
@@ -156,20 +155,22 @@ def _onto_simplex(noisy: Floats, noise: Floats) -> Floats:
 
 
 def _surviving_cells(
-    kind: str, query: Query, seconds: float, costs: Costs, sampler: Sampler
+    kind: str, query: Query, share: float, total: float, costs: Costs, sampler: Sampler
 ) -> Iterator[tuple[Cell, float]]:
     """The cells that stand out from the noise. Which are examined depends only on noisy values."""
     operators = CLASSES[kind]
     prices = np.concatenate([costs.grid_prices(operator.name) for operator in operators])
-    examined = np.flatnonzero(prices <= _DEAREST_CELL * seconds)
-    if not len(examined):
+    examined = np.flatnonzero(prices <= _DEAREST_CELL * share * total)
+    threshold = query.noise * math.log(_FALSE_CELLS * max(len(examined), 1))
+    # A class well under the threshold cannot hold a cell that is over it, except a false one.
+    if not len(examined) or share + 2 * query.noise < threshold:
         return
     shares = Query(query.counts[examined], query.noise).answer(sampler)
-    survives = shares > query.noise * math.log(_FALSE_CELLS * len(examined))
-    for index, share in zip(examined[survives], shares[survives], strict=True):
+    survives = shares > threshold
+    for index, own in zip(examined[survives], shares[survives], strict=True):
         for operator in operators:
             if index < len(operator.cells):
-                yield Cell(operator.name, tuple(operator.cells[index].tolist())), float(share)
+                yield Cell(operator.name, tuple(operator.cells[index].tolist())), float(own)
                 break
             index -= len(operator.cells)
 

@@ -74,11 +74,13 @@ class Release(Settings):
     receive_bytes: Bytes = 0
     collective_bytes: Bytes = 0
     send_bytes: Bytes = 0
-    entries: Annotated[list[Entry], Field(min_length=1, max_length=MOST_ENTRIES)]
+    entries: Annotated[list[Entry], Field(min_length=1)]
 
     def __init__(self, /, **values: Any) -> None:
         if values.get("catalogue", DIGEST) != DIGEST:
             raise InputError(f"it comes from another catalogue than this version's, {DIGEST}")
+        if isinstance(entries := values.get("entries"), list) and len(entries) > MOST_ENTRIES:
+            raise InputError(f"a release has at most {MOST_ENTRIES:,} entries")
         # The file repeats these for its readers. They are derived, and never believed.
         super().__init__(**{k: v for k, v in values.items() if k not in ("statement", "seconds")})
 

@@ -22,12 +22,13 @@ def proxy_step(release: Release, device: str = "cpu") -> Step:
     return torch_runtime.build(program_table(synthesize(release)), device)
 
 
-def wall_clock(device: str) -> Clock:
-    """A clock that waits for the device's queued work."""
+def clock_for(device: str) -> Clock:
+    """Wall time; or, on one CPU thread, processor time, which other processes disturb less."""
+    if device == "cpu":
+        return time.process_time if torch.get_num_threads() == 1 else time.perf_counter
 
     def read() -> float:
-        if device != "cpu":
-            torch.accelerator.synchronize(device)
+        torch.accelerator.synchronize(device)
         return time.perf_counter()
 
     return read

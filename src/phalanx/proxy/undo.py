@@ -21,6 +21,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from phalanx.proxy.classify import Named, named_arguments, tensors_in
 
+_STATEFUL = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler)
+_NOTED = (*_STATEFUL, Tensor, random.Random, np.random.RandomState, np.random.Generator)
+
 
 def storages_in(*values: Any) -> Iterator[UntypedStorage]:
     return (t.untyped_storage() for t in tensors_in(*values) if t.layout == torch.strided)
@@ -40,7 +43,7 @@ class Journal(TorchDispatchMode):
     def note(self, thing: Any) -> None:
         """Arrange to put back the Python-level state of `thing`, if it is part of training."""
         kind = type(thing)
-        if issubclass(kind, nn.Module | Optimizer | LRScheduler | torch.amp.GradScaler):
+        if issubclass(kind, _STATEFUL):
             self._note_container(vars(thing), set())
             for parameter, state in thing.state.items() if issubclass(kind, Optimizer) else ():
                 self._companions.setdefault(id(parameter), []).extend(tensors_in(state))
@@ -112,6 +115,10 @@ def undone() -> Iterator[Journal]:
     devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with torch.random.fork_rng(devices), ExitStack() as stack:
         journal = Journal(stack.callback)
-        for thing in gc.get_objects():
-            journal.note(thing)
+        things = gc.get_objects()
+        kinds = {kind for kind in set(map(type, things)) if issubclass(kind, _NOTED)}
+        for thing in things:
+            if type(thing) in kinds:
+                journal.note(thing)
+        del things
         yield journal

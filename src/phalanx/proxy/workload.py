@@ -8,16 +8,14 @@ from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
-from torch import Tensor
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorConverter, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from phalanx.core.errors import InputError
 from phalanx.core.settings import Settings
 from phalanx.proxy.classify import Named, tensors_in
 from phalanx.proxy.costs import Costs
+from phalanx.proxy.fakes import Fakes
 from phalanx.proxy.mechanism import release
 from phalanx.proxy.privacy import Privacy
 from phalanx.proxy.profiles import UNSEEN, Profile
@@ -51,21 +49,6 @@ class _Allowance(TorchDispatchMode):
         if self.memory.live > LARGEST_REAL_BYTES:
             raise _TooLarge
         return result
-
-
-class _Forgetful(FakeTensorConverter):
-    """Keeps no weak reference to a result, because `Module.to` refuses parameters that have one."""
-
-    def set_tensor_memo(self, t: Tensor, v: FakeTensor) -> None:
-        pass
-
-
-def _fake_tensors() -> FakeTensorMode:
-    # With symbols, `loss.item()` works. A branch or a shape that depends on a value still fails.
-    symbols = ShapeEnv(allow_dynamic_output_shape_ops=False)
-    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=symbols, static_shapes=True)
-    mode.fake_tensor_converter = _Forgetful()
-    return mode
 
 
 class Workload(Settings):
@@ -125,7 +108,7 @@ class Workload(Settings):
                     step = self.built()
                 return step, record(step, self.steps or 3)
         try:
-            with _fake_tensors():
+            with Fakes():
                 step = self.built()
                 return step, replace(record(step, self.steps or 1), device="meta")
         except InputError as error:
