@@ -6,6 +6,7 @@ two thin ones per step, each of which would stream every party's copy of `W` thr
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -17,9 +18,9 @@ from phalanx.models.layered import Layer, Layered
 from phalanx.objectives.network import NetworkOracle
 from phalanx.objectives.oracle import Batch, Oracle
 
-_SLICE_VALUES = 1_000_000
+_SLICE_VALUES = 4_000_000
 _FEWEST_WEIGHTS = 20_000
-_ROWS_PER_OUTPUT = 2
+_ROWS_PER_OUTPUT = 1.5
 """Beyond this many rows in a walk, the products between batches cost more than they save."""
 
 
@@ -29,10 +30,10 @@ def pays(oracle: Oracle, counts: Indices, batch_size: int) -> bool:
         return False
     if not isinstance(oracle.engine, Layered):
         return False
-    first, most = oracle.engine.layers[0], counts.max()
-    # Every party is carried through the longest walk.
-    allowed = _ROWS_PER_OUTPUT * min(first.outputs, first.inputs) * (counts.mean() / most) ** 2
-    return bool(first.inputs * first.outputs >= _FEWEST_WEIGHTS and most * batch_size <= allowed)
+    first = oracle.engine.layers[0]
+    allowed = _ROWS_PER_OUTPUT * min(first.outputs, first.inputs)
+    large = first.inputs * first.outputs >= _FEWEST_WEIGHTS
+    return bool(large and counts.max() * batch_size <= allowed)
 
 
 def unrolled(
@@ -47,17 +48,20 @@ def unrolled(
     size, split = batches[0].rows.shape[1], first.outputs * first.inputs
     # The small remainder of each point is stepped as usual: the first biases, and later layers.
     later = [layer._replace(start=layer.start - split) for layer in rest]
+    # A party that has finished is carried along at a step size of zero.
     rates = torch.from_numpy(lr * (np.arange(len(batches))[:, None] < counts)).to(start)
     update = empty(start, len(rows), start.shape[-1])
     parties = max(_SLICE_VALUES // (rows.shape[1] * first.inputs), 1)
     for begin in range(0, len(rows), parties):
         part = slice(begin, begin + parties)
         origin = start if start.ndim == 1 else start[part]
-        inputs = oracle.inputs(rows[part]).flatten(2)
-        outputs = inputs @ first.weight(origin).mT
-        overlaps = inputs[:, size:] @ inputs[:, :-size].mT
+        runs = [
+            (run, oracle.inputs(rows[part][run, : count * size]).flatten(2))
+            for run, count in _equal_runs(counts[part])
+        ]
+        outputs, overlaps = _products(first.weight(origin), runs, rows.shape[1], size)
         moves = torch.empty_like(outputs)
-        tail = origin[..., split:].expand(len(inputs), -1).clone()
+        tail = origin[..., split:].expand(len(moves), -1).clone()
         for index, batch in enumerate(batches):
             done = index * size
             hidden = outputs[:, done : done + size]
@@ -72,10 +76,43 @@ def unrolled(
                 moves[:, :done] *= 1 - shrink[..., None]
                 tail = tail.lerp(origin[..., split:], shrink)
             moves[:, done : done + size] = _backward(first, later, before, tail, values, slopes)
-        first.weight(update[part]).baddbmm_(moves.mT, inputs, beta=0)
+        target = first.weight(update[part])
+        for run, inputs in runs:
+            target[run].baddbmm_(moves[run, : inputs.shape[1]].mT, inputs, beta=0)
         torch.sub(origin[..., split:], tail, out=update[part, split:])
     oracle.samples += int(counts.sum()) * size
     return update
+
+
+def _equal_runs(counts: Indices) -> list[tuple[slice, int]]:
+    """The stretches of neighbouring parties that take equally many steps, and how many."""
+    edges = [0, *(np.flatnonzero(np.diff(counts)) + 1).tolist(), len(counts)]
+    return [(slice(begin, end), int(counts[begin])) for begin, end in pairwise(edges)]
+
+
+def _products(
+    weights: Tensor, runs: list[tuple[slice, Tensor]], rows: int, size: int
+) -> tuple[Tensor, Tensor]:
+    """`X W'`, and the rows after the first batch times those before the last.
+
+    Shorter walks are padded with zeros to `rows`.
+    """
+    products = [
+        (
+            inputs @ (weights if weights.ndim == 2 else weights[run]).mT,
+            inputs[:, size:] @ inputs[:, :-size].mT,
+        )
+        for run, inputs in runs
+    ]
+    if len(runs) == 1 and runs[0][1].shape[1] == rows:
+        return products[0]
+    count = runs[-1][0].stop
+    outputs = weights.new_zeros(count, rows, weights.shape[-2])
+    overlaps = weights.new_zeros(count, rows - size, rows - size)
+    for (run, _), (own, shared) in zip(runs, products, strict=True):
+        outputs[run, : own.shape[1]] = own
+        overlaps[run, : shared.shape[1], : shared.shape[1]] = shared
+    return outputs, overlaps
 
 
 def _forward(first: Layer, later: list[Layer], tail: Tensor, hidden: Tensor) -> list[Tensor]:
