@@ -20,7 +20,9 @@ from benchmarks.harness import print_table, seconds, side_by_side
 from benchmarks.peer_byzfl import byzfl
 
 SHAPES = ["25x1000000", "100x100000", "10x1000", "1000x10000"]
-# Each row: our settings, and ByzFL's classes with the settings that do the same work.
+_ONE_STEP = {"radius": 100, "iterations": 1, "start": "zero"}
+"""ByzFL's default for centered clipping."""
+# Each row: our settings, and the ByzFL classes that do the same work.
 RULES: dict[str, tuple[dict[str, Any], list[str]]] = {
     "median": ({}, ["Median"]),
     "trimmed-mean": ({}, ["TrMean"]),
@@ -29,7 +31,8 @@ RULES: dict[str, tuple[dict[str, Any], list[str]]] = {
     "krum": ({"extra_neighbour": True}, ["Krum"]),
     "multi-krum": ({"extra_neighbour": True}, ["MultiKrum"]),
     "bulyan": ({}, []),
-    "centered-clipping": ({"radius": 100, "iterations": 1, "start": "zero"}, ["CenteredClipping"]),
+    "centered-clipping": ({}, ["CenteredClipping"]),
+    "one-step+centered-clipping": (_ONE_STEP, ["CenteredClipping"]),
     "monna": ({}, ["MoNNA"]),
     "caf": ({}, ["CAF"]),
     "mda": ({}, ["MDA"]),
@@ -49,9 +52,9 @@ def tolerated(name: str, count: int) -> int | None:
     return min(count // 5, (count - 3) // 4) if name == "bulyan" else count // 5
 
 
-def peer(classes: list[str], byzantine: int) -> Callable[[Any], Any]:
+def peer(classes: list[str], byzantine: int, iterations: int) -> Callable[[Any], Any]:
     kinds = [getattr(byzfl("aggregators"), name) for name in classes]
-    wanted = {"f": byzantine, "s": 2}
+    wanted = {"f": byzantine, "s": 2, "L": iterations}
     steps = [
         partial(
             kind, **{k: v for k, v in wanted.items() if k in kind.__init__.__code__.co_varnames}
@@ -98,7 +101,7 @@ def measure(name: str, vectors: np.ndarray, byzantine: int) -> list[Any]:
     tracemalloc.stop()
     timers, once = {}, 0.0
     if classes and ("NNM" not in classes or len(vectors) * vectors.nbytes <= PEER_BYTES):
-        timers, once = peer_timers(peer(classes, byzantine), vectors)
+        timers, once = peer_timers(peer(classes, byzantine, settings.get("iterations", 3)), vectors)
     # A slow peer is read once, and Phalanx as often as otherwise.
     times = side_by_side(timers, 1) if once > 0.2 else {}
     times |= side_by_side({"ours": timer(ours, seconds(ours))} | ({} if times else timers))

@@ -18,9 +18,11 @@ from phalanx.aggregators import Aggregator, Median
 from phalanx.aggregators.defence import Defence
 from phalanx.attacks import Attack, View
 from phalanx.compressors import Compressor, Dense
+from phalanx.core.errors import RunError
 from phalanx.core.messages import Arrays, Request
 from phalanx.core.parts import Trait
 from phalanx.core.random import Key
+from phalanx.core.shapes import mismatch
 
 __all__ = ["check_aggregator", "check_attack", "check_compressor"]
 
@@ -162,7 +164,10 @@ def _pure(
 ) -> _Result:
     """The function's result, if it is the same twice and nothing else changes."""
     copies, generator = [tensor.clone() for tensor in inputs], torch.get_rng_state()
-    result = function(*arguments)
+    try:
+        result = function(*arguments)
+    except RunError as error:
+        raise AssertionError(f"{where}: {error}") from error
     _require(all(map(_same, inputs, copies)), where, "changed its input")
     _require(_same(generator, torch.get_rng_state()), where, "drew from the global generator")
     if isinstance(result, dict):
@@ -181,10 +186,8 @@ def _same(first: Any, second: Any) -> bool:
 def _require_like(
     where: str, value: Any, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype
 ) -> None:
-    _require(isinstance(value, Tensor), where, f"gave {type(value).__name__}, not a tensor")
-    wanted = " or ".join(str(list(shape)) for shape in shapes)
-    _require(value.shape in shapes, where, f"gave shape {list(value.shape)}, not {wanted}")
-    _require(value.dtype == dtype, where, f"gave {value.dtype}, not {dtype}")
+    problem = mismatch(value, shapes, dtype)
+    _require(not problem, where, problem)
 
 
 def _require(condition: Any, where: str, problem: str) -> None:

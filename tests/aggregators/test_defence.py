@@ -109,3 +109,13 @@ def test_the_example_rule_trains_from_toml(command, tmp_path):
     assert resolved["name"].endswith("winsorised.py:WinsorisedMean")
     last = np.genfromtxt(tmp_path / "own/metrics.csv", delimiter=",", names=True)[-1]
     assert last["test_accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("bucket_size", [1, 2])
+def test_a_rule_of_ones_own_that_returns_no_vector_is_named(bucket_size):
+    class Forgetful(Aggregator):
+        def aggregate(self, vectors, byzantine):
+            return vectors.median(dim=0)
+
+    with pytest.raises(RunError, match=r"Forgetful gave torch\.return_types\.median, not a"):
+        defence_of(Forgetful(bucket_size=bucket_size), 20, 4).aggregate(ROWS, 0)

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import phalanx
 from benchmarks.peer_byzfl import byzfl
-from phalanx import InputError
+from phalanx import InputError, RunError
 from phalanx.aggregators import Aggregator
 from phalanx.aggregators.defence import Defence, screen
 from phalanx.attacks import Alie, Attack, LabelFlip, View
@@ -244,3 +244,12 @@ def test_training_with_compression_survives(attack, wire_format):
 def test_bad_settings_are_refused(spec, message):
     with pytest.raises(InputError, match=message):
         Attack.make(spec).resolve(5, 1)
+
+
+def test_an_attack_of_ones_own_with_the_wrong_shape_is_named():
+    class Sideways(Attack):
+        def forge(self, view):
+            return view.honest.mean(dim=1)
+
+    with pytest.raises(RunError, match=r"Sideways gave shape \[12\], not \[30\] or \[3, 30\]"):
+        send(Sideways(), view_of(HONEST))

@@ -40,8 +40,7 @@ class CenteredClipping(CloudRule):
             if step or gaps is None:
                 gaps = cloud.squared_distances(point)
             reach = self.radius * self.radius if self.radius else np.sort(gaps)[-1 - byzantine]
-            weights = clipping_factors(gaps, reach)
-            weights /= cloud.count
+            weights = clipping_factors(gaps, reach, 1 / cloud.count)
             last, point = point, cloud.blend(weights, point)
             if self.tolerance and float(point.dist(last)) <= self.tolerance * reach**0.5:
                 break

@@ -97,6 +97,9 @@ class Cloud:
         gaps = self._vectors if point is None else self._vectors - point
         return gaps.square().sum(dim=1).double().numpy(force=True)
 
+    def squared_distances_to_row(self, index: int) -> Array:
+        return self.squared_distances(self.row(index))
+
     def origin(self) -> Tensor:
         """`[d]` zeros."""
         return torch.zeros_like(self._vectors[0])
@@ -211,7 +214,13 @@ class CpuCloud(Cloud):
         return products
 
     def squared_distances(self, point: Tensor | None) -> Array:
-        return mixing.squared_distances(self._rows, _contiguous(point))
+        return self._distances(None if point is None else _contiguous(point))
+
+    def squared_distances_to_row(self, index: int) -> Array:
+        return self._distances(self._rows[0][index] if self._stored else to_array(self.row(index)))
+
+    def _distances(self, point: Array | None) -> Array:
+        return mixing.squared_distances(self._rows, point)
 
     def row(self, index: int) -> Tensor:
         if self._stored:
@@ -222,7 +231,8 @@ class CpuCloud(Cloud):
         return to_tensor(np.zeros(self._rows[0].shape[1], self._rows[0].dtype))
 
     def blend(self, weights: Array, point: Tensor | None = None) -> Tensor:
-        return to_tensor(mixing.blend(self._rows, weights, _contiguous(point)))
+        anchor = None if point is None else _contiguous(point)
+        return to_tensor(mixing.blend(self._rows, weights, anchor))
 
     def _central_mean(self, drop: int, by_distance: bool) -> Tensor:
         if self.count > order.MOST_ROWS:
@@ -235,5 +245,5 @@ class CpuCloud(Cloud):
         """Told the sum of all squares, which a sort yields for nothing."""
 
 
-def _contiguous(point: Tensor | None) -> Array | None:
-    return None if point is None else np.ascontiguousarray(to_array(point))
+def _contiguous(point: Tensor) -> Array:
+    return np.ascontiguousarray(to_array(point))

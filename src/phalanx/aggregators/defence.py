@@ -9,6 +9,7 @@ from phalanx.aggregators.cloud import Cloud, cloud_of
 from phalanx.core.errors import RunError
 from phalanx.core.messages import Arrays
 from phalanx.core.random import Key
+from phalanx.core.shapes import mismatch
 from phalanx.kernels import fused, rows
 from phalanx.kernels.bridge import to_array, to_tensor
 from phalanx.kernels.jit import Indices
@@ -37,6 +38,7 @@ class Defence:
         # A subclass of a built-in rule may replace `aggregate`, which must then be called.
         self.shares_cloud = type(aggregator).aggregate is CloudRule.aggregate
         self._rule = aggregator if self.shares_cloud and isinstance(aggregator, CloudRule) else None
+        self._built_in = aggregator.__module__.startswith("phalanx.")
         self._fused: dict[tuple[tuple[int, ...], int], fused.Fused | None] = {}
 
     def aggregate(
@@ -55,7 +57,7 @@ class Defence:
         byzantine = self.byzantine - faulty if faulty < self.byzantine else 0
         if self._rule is None:
             if not self._steps and vectors.shape[0] >= self.least:
-                return self.aggregator.aggregate(vectors, byzantine)
+                return self._plain(vectors, byzantine)
         elif vectors.is_cpu:
             array = to_array(vectors)
             if (shape := (array.shape, byzantine)) not in self._fused:
@@ -83,8 +85,15 @@ class Defence:
         for step in self._steps:
             cloud = step(cloud, byzantine, size, seed)
         if self._rule is None:
-            return self.aggregator.aggregate(cloud.vectors(), byzantine)
+            return self._plain(cloud.vectors(), byzantine)
         return self._rule.combine(cloud, byzantine, context)
+
+    def _plain(self, vectors: Tensor, byzantine: int) -> Tensor:
+        rule = self.aggregator
+        result = rule.aggregate(vectors, byzantine)
+        if not self._built_in and (problem := mismatch(result, [vectors.shape[1:]], vectors.dtype)):
+            raise RunError(f"the aggregator {rule.label} {problem}")
+        return result
 
     def _seed(self, round: int) -> int:
         return self.key.seed("buckets", round) if self.buckets else 0

@@ -54,8 +54,9 @@ class GeometricMedian(CloudRule):
         distances = np.sqrt(cloud.squared_distances(point))
         spread = np.sort(distances)[cloud.count // 2]
         smoothing = self.smoothing or 1e-8 * spread
-        # Steps below the point's own resolution are rounding noise.
-        least = max(self.tolerance * spread, torch.finfo(point.dtype).eps * float(point.norm()))
+        # Steps below the resolution of the point, or of the distances to it, are rounding noise.
+        noise = torch.finfo(point.dtype).eps * (float(point.norm()) + spread)
+        least = max(self.tolerance * spread, noise)
         for step in range(self.iterations if smoothing else 0):
             if step:
                 distances = np.sqrt(cloud.squared_distances(point))

@@ -10,14 +10,18 @@ from phalanx.core.parts import Part
 from phalanx.kernels.jit import Array, kernel
 
 
-@kernel
-def clipping_factors(squared_lengths: Array, squared_radius: float) -> Array:
-    """What to multiply vectors by so that none is longer than the radius."""
-    factors = np.ones(len(squared_lengths))
-    for i, square in enumerate(squared_lengths):
-        if square > squared_radius:
-            factors[i] = np.sqrt(squared_radius) / np.sqrt(square)
+def clipping_factors(squared_lengths: Array, squared_radius: float, scale: float = 1.0) -> Array:
+    """What to multiply vectors by so that none is longer than the radius, times `scale`."""
+    factors = np.empty(len(squared_lengths))
+    _clipping_factors(squared_lengths, squared_radius, scale, factors)
     return factors
+
+
+@kernel
+def _clipping_factors(squares: Array, squared_radius: float, scale: float, out: Array) -> None:
+    radius = np.sqrt(squared_radius)
+    for i, square in enumerate(squares):
+        out[i] = scale * (radius / np.sqrt(square) if square > squared_radius else 1.0)
 
 
 class PreAggregator(Part):

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,18 +21,16 @@ _MATRICES = (np.ndarray, Tensor)
 _WORKING = (np.dtype(np.float32), np.dtype(np.float64))
 
 
-class Stack(NamedTuple):
-    cloud: Cloud
-    restore: Callable[[Tensor, Indices | None, bool], Any]
-    """From the aggregate, the rows that passed the screen if not all did, and whether buffers are
-    averaged: the result in the caller's form."""
+Stack = tuple[Cloud, Callable[[Tensor, Indices | None, bool], Any]]
+"""A cloud, and what gives the result the caller's form. That takes the aggregate, the rows that
+passed the screen if not all did, and whether buffers are averaged."""
 
 
 def stack(inputs: Any, buffers: Collection[str] = ()) -> Stack:
     """The inputs as a cloud. They are never written to, and are copied once at most."""
     if isinstance(inputs, _MATRICES):
-        if inputs.ndim < 2 or 0 in inputs.shape:
-            raise InputError(f"vectors must have shape [n, d], not {list(inputs.shape)}")
+        if len(shape := inputs.shape) < 2 or 0 in shape:
+            raise InputError(f"vectors must have shape [n, d], not {list(shape)}")
         if not buffers:
             return _from_matrix(inputs)
     elif not isinstance(inputs, Iterable) or isinstance(inputs, str | Mapping):
@@ -55,16 +53,17 @@ def _from_matrix(matrix: Tensor | Array) -> Stack:
         array = (matrix.detach() if matrix.requires_grad else matrix).numpy()
     else:
         cloud = Cloud(matrix.detach().flatten(1))
-        return Stack(cloud, lambda result, kept, averaged: result.reshape(matrix.shape[1:]))
+        return cloud, lambda result, kept, averaged: result.reshape(matrix.shape[1:])
     if type(array) is not np.ndarray or array.dtype not in _WORKING or not array.flags.carray:
         return _from_rows(list(matrix), ())
 
     def restore(result: Tensor, kept: Indices | None, averaged: bool) -> Any:
-        # A tensor that remembers its array could not be saved and safely loaded.
-        flat = to_array(result) if array is matrix else result.detach()
+        flat = to_array(result) if array is matrix else result
+        result.__dict__.clear()  # A tensor that remembers its array cannot be loaded safely.
         return flat if array.ndim == 2 else flat.reshape(array.shape[1:])
 
-    return Stack(CpuCloud(plain(array.reshape(len(array), -1)), stored=True), restore)
+    rows = plain(array if array.ndim == 2 else array.reshape(len(array), -1))
+    return CpuCloud(rows, False, True), restore
 
 
 def _from_rows(rows: list[Any], buffers: Collection[str]) -> Stack:
@@ -114,7 +113,7 @@ def _from_rows(rows: list[Any], buffers: Collection[str]) -> Stack:
             return OrderedDict(combined) if isinstance(rows[0], OrderedDict) else combined
         return list(combined.values())
 
-    return Stack(cloud_of(vectors, owned=True), restore)
+    return cloud_of(vectors, owned=True), restore
 
 
 def _entries(row: Any, index: int) -> Mapping[Any, Any]:

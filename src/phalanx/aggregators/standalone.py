@@ -1,5 +1,6 @@
 """Aggregation on its own, for callers with a training loop of theirs."""
 
+import secrets
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 from numbers import Integral
@@ -19,7 +20,7 @@ from phalanx.core.errors import InputError
 from phalanx.core.random import Key
 from phalanx.kernels.jit import Indices
 
-_UNUSED_KEY = Key.from_seed(0)
+_UNUSED_KEY, _FRESH = Key.from_seed(0), Context()
 
 
 def aggregate(
@@ -55,24 +56,24 @@ def aggregate(
     [2.0, 4.0]
     """
     cloud, restore = stack(vectors, buffers)
-    if isinstance(pre := settings.get("pre"), list):
-        settings["pre"] = tuple(pre)
+    if "pre" in settings and isinstance(settings["pre"], list):
+        settings["pre"] = tuple(settings["pre"])
     # Validating the settings takes longer than a small aggregation does.
     resolve = _resolve_once if _is_constant(rule, settings) else _resolve
     defence = resolve(rule, cloud.count, byzantine, **settings)
     aggregator, tolerated = defence.aggregator, defence.byzantine
-    start = None if previous is None else _start(previous, aggregator, cloud, buffers)
+    context = _FRESH if previous is None else Context(_start(previous, aggregator, cloud, buffers))
     draw = 0
     if defence.buckets:
-        draw = (Key.from_system() if seed is None else Key.from_seed(seed)).seed("buckets")
+        draw = secrets.randbits(63) if seed is None else Key.from_seed(seed).seed("buckets")
 
     kept = None
-    result = try_unscreened(cloud, lambda c: defence.apply(c, tolerated, draw, Context(start)))
+    result = try_unscreened(cloud, defence, draw, context)
     if result is None:
         if (kept := _screened(cloud, tolerated)) is not None:
             tolerated -= cloud.count - len(kept)
             cloud = cloud.subset(kept)
-        result = defence.apply(cloud, tolerated, draw, Context(start, kept))
+        result = defence.apply(cloud, tolerated, draw, Context(context.previous, kept))
     if not defence.shares_cloud:
         result = result.clone()  # It might be a view of the caller's own data.
     return restore(result, kept, not defence.byzantine and not aggregator.robust)
@@ -111,7 +112,7 @@ _resolve_once = lru_cache(maxsize=256, typed=True)(_resolve)
 def _start(previous: Any, rule: Aggregator, cloud: Cloud, buffers: Collection[str]) -> Tensor:
     if not rule.remembers:
         raise InputError(f"{rule.label} has no use for previous; centered-clipping has")
-    origin, start = cloud.origin(), stack([previous], buffers).cloud
+    origin, start = cloud.origin(), stack([previous], buffers)[0]
     point = start.vectors()[0].to(origin)
     if point.shape != origin.shape or not start.squared_lengths()[0] <= LIMITS[origin.dtype]:
         raise InputError(f"previous must hold {len(origin)} finite weights, as each input does")

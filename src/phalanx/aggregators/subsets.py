@@ -41,9 +41,11 @@ class Monna(CloudRule):
 
     def combine(self, cloud: Cloud, byzantine: int, context: Context) -> Tensor:
         parties = range(cloud.count) if context.parties is None else context.parties.tolist()
-        present = self.trusted in parties
-        anchor = cloud.row(parties.index(self.trusted)) if present else cloud.median()
-        return cloud.mean_of(nearest(cloud.squared_distances(anchor), cloud.count - byzantine))
+        if self.trusted in parties:
+            gaps = cloud.squared_distances_to_row(parties.index(self.trusted))
+        else:
+            gaps = cloud.squared_distances(cloud.median())
+        return cloud.mean_of(nearest(gaps, cloud.count - byzantine))
 
 
 class Mda(CloudRule):

@@ -4,26 +4,39 @@ Most rules begin with a pass whose result bounds the length of every row. If tha
 range, the screen would have rejected nothing.
 """
 
-from collections.abc import Callable
-
 from torch import Tensor
 
+from phalanx.aggregators.base import Context
 from phalanx.aggregators.cloud import Cloud, CpuCloud
-from phalanx.aggregators.defence import LIMITS
+from phalanx.aggregators.defence import LIMITS, Defence
 from phalanx.kernels import mixing
-from phalanx.kernels.jit import Array, Indices
+from phalanx.kernels.jit import Array, Indices, kernel
 
 
-def try_unscreened(cloud: Cloud, rule: Callable[[Cloud], Tensor]) -> Tensor | None:
-    """The rule's result if its first pass shows every row to be sound; the cloud is kept if not."""
+def try_unscreened(cloud: Cloud, defence: Defence, seed: int, context: Context) -> Tensor | None:
+    """The aggregate, if the first pass shows every row to be sound. If not, the cloud is intact."""
     if not isinstance(cloud, CpuCloud):
         return None
     watched = _Watched(cloud)
     try:
-        result = rule(watched)
+        result = defence.apply(watched, defence.byzantine, seed, context)
     except _Doubt:
         return None
     return result if watched.sound else None
+
+
+@kernel
+def _longest(vectors: Array, squares: Array) -> float:
+    """A bound on every row's squared length, from their squared distances to any one point.
+
+    No row is farther from the first than twice the largest distance. NaN is passed on.
+    """
+    first, total = vectors.dtype.type(0), 0.0
+    for t in range(vectors.shape[1]):
+        first += vectors[0, t] * vectors[0, t]
+    for square in squares:
+        total += square
+    return 2 * float(first) + 8 * total
 
 
 class _Doubt(Exception):
@@ -34,22 +47,13 @@ class _Watched(CpuCloud):
     __slots__ = ("sound",)
 
     def __init__(self, cloud: CpuCloud) -> None:
-        super().__init__(cloud._rows, cloud._owned, cloud._stored)
+        CpuCloud.__init__(self, cloud._rows, cloud._owned, cloud._stored)
         self.sound = False
 
     def _saw_squares(self, squares: float) -> None:
-        self.sound = self.sound or squares <= LIMITS[self.dtype]
-        self._require_sound()
-
-    def _saw_distances(self, squares: Array, from_origin: bool) -> None:
-        if self.sound:
-            return
-        bound = float(squares[squares.argmax()])  # NaN counts as the largest.
-        if not from_origin:
-            # No row is farther from the first than twice the largest distance to any one point.
-            first = mixing.squared_distances(mixing.plain(self._rows[0][:1]), None)
-            bound = 2 * float(first[0]) + 8 * bound
-        self._saw_squares(bound)
+        if not (self.sound or squares <= LIMITS[self.dtype]):
+            raise _Doubt
+        self.sound = True
 
     def _require_sound(self) -> None:
         if not self.sound:
@@ -57,12 +61,14 @@ class _Watched(CpuCloud):
 
     def _centred_gram(self) -> Array:
         products = super()._centred_gram()
-        self._saw_distances(products.diagonal(), False)
+        if not self.sound:
+            self._saw_squares(_longest(self._rows[0], products.diagonal()))
         return products
 
-    def squared_distances(self, point: Tensor | None) -> Array:
-        squares = super().squared_distances(point)
-        self._saw_distances(squares, point is None)
+    def _distances(self, point: Array | None) -> Array:
+        squares = mixing.squared_distances(self._rows, point)
+        if not self.sound:
+            self._saw_squares(_longest(self._rows[0], squares))
         return squares
 
     def vectors(self) -> Tensor:

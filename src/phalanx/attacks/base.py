@@ -9,9 +9,11 @@ from torch import Tensor
 
 from phalanx.aggregators.defence import Defence
 from phalanx.compressors.base import DENSE, Compressor
+from phalanx.core.errors import RunError
 from phalanx.core.messages import Arrays, Request
 from phalanx.core.parts import Part
 from phalanx.core.random import Key
+from phalanx.core.shapes import mismatch
 from phalanx.kernels.jit import Array, Indices
 
 
@@ -53,6 +55,10 @@ class Attack(Part):
     def send(self, view: View) -> Tensor:
         """What the aggregator gets from the attackers."""
         forged = self.forge(view)
+        if not self.__module__.startswith("phalanx."):
+            size = view.honest.shape[1]
+            if problem := mismatch(forged, [(size,), (len(view.attackers), size)], None):
+                raise RunError(f"the attack {self.label} {problem}")
         return self.deliver(view, forged) if self.wire_format else forged
 
     def deliver(self, view: View, forged: Tensor) -> Tensor:

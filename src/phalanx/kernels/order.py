@@ -20,7 +20,7 @@ from phalanx.kernels.lanes import (
     zero_block,
 )
 from phalanx.kernels.mixing import Rows, block, plain
-from phalanx.kernels.networks import RUN, _sort, merges, sort_run
+from phalanx.kernels.networks import RUN, merges, sort_run
 from phalanx.kernels.threads import over_columns
 
 MOST_ROWS = 2048
@@ -28,11 +28,6 @@ MOST_ROWS = 2048
 _LEAST_SORTED = 2**16
 _LINES = BLOCK_BYTES // LINE_BYTES
 _REGISTERS = BLOCK_BYTES // REGISTER_BYTES
-
-
-def network(count: int, drop: int) -> Array:
-    """The whole sorting network."""
-    return np.array(list(_sort(range(count), 1)), np.uint16).reshape(-1, 2)
 
 
 def median(vectors: Tensor) -> Tensor:
@@ -44,10 +39,11 @@ def median(vectors: Tensor) -> Tensor:
 
 
 def sorted_mean(vectors: Tensor, drop: int, by_distance: bool) -> Tensor:
-    """`central_mean` in plain PyTorch, on so few columns at a time that memory stays small."""
+    """`central_mean` by an ordinary sort, on so few columns at a time that memory stays small."""
     count, means = len(vectors), []
     for part in vectors.split(max(vectors.shape[1] // 16, _LEAST_SORTED // count, 1), dim=1):
-        values = part.sort(dim=0).values
+        # NumPy's sort is several times faster than PyTorch's.
+        values = to_tensor(np.sort(to_array(part), axis=0)) if part.is_cpu else part.sort(0).values
         middle = (values[(count - 1) // 2] + values[count // 2]) / 2
         values -= middle
         if by_distance:

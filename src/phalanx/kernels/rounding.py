@@ -1,6 +1,12 @@
 """Unbiased random rounding of `[k, d]` vectors to packed codes, and back."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from phalanx.kernels.jit import Array, Indices, inline, threaded
 from phalanx.kernels.packing import pack, unpack
@@ -10,16 +16,25 @@ EXPONENT_WIDTHS = {4: _SINGLE, 8: _DOUBLE}
 """The bits of sign and exponent, by the bytes of a float."""
 
 
-@inline
-def _draw(stream: int, position: int) -> int:
-    """31 random bits, from a keyed 32-bit hash, which unlike SplitMix64 fills vector registers.
+def _hash(typing_context: Any, stream: Any, position: Any) -> Any:
+    # Numba would widen each step to 64 bits, which halves the lanes and triples each product.
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word = cgutils.int32_t
+        low, x = (builder.trunc(argument, word) for argument in arguments)
+        high = builder.trunc(builder.lshr(arguments[0], arguments[0].type(31)), word)
+        for key, shift, factor in (low, 16, 0x7FEB352D), (high, 15, 0x846CA68B):
+            x = builder.add(x, key)
+            x = builder.mul(builder.xor(x, builder.lshr(x, word(shift))), word(factor))
+        return builder.lshr(builder.xor(x, builder.lshr(x, word(16))), word(1))
 
-    Each step is a bijection, so a draw is exactly uniform over the streams.
-    """
-    x = np.uint32(position + stream)
-    x = np.uint32(np.uint32(x ^ x >> 16) * np.uint32(0x7FEB352D))
-    x = np.uint32(np.uint32(x ^ x >> 15 ^ stream >> 31) * np.uint32(0x846CA68B))
-    return np.int32(np.uint32(x ^ x >> 16) >> 1)  # type: ignore[return-value]
+    return types.int32(types.int64, types.int64), generate
+
+
+_draw: Callable[[int, int], int] = intrinsic(_hash)
+"""`_draw(stream, position)`: 31 random bits, from a keyed 32-bit hash that vectorises.
+
+Each step is a bijection, so a draw is exactly uniform over the streams.
+"""
 
 
 @threaded
