@@ -164,6 +164,18 @@ def test_the_inner_mean_goes_inside_the_loss(model):
     assert value == pytest.approx(expected + 0.5 * 6 * 10 / 11, abs=0.06)
 
 
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_the_kernel_for_noisy_linear_rows_agrees_with_backpropagation(outputs):
+    objective = {"name": "invariant-logistic", "inner_samples": 1, "l2": 0.1}
+    layer, parties = nn.Linear(6, outputs).double(), np.arange(5)
+    points = torch.randn(5, 7 * outputs, dtype=torch.float64)
+    oracles = [
+        oracle_and_space(classification(), model, objective)[0]
+        for model in (layer, nn.Sequential(layer, nn.Identity()))
+    ]
+    torch.testing.assert_close(*(o.gradients(points, o.draw(parties, 3, 7)) for o in oracles))
+
+
 def test_episodes_hold_different_classes_and_rows_in_any_order():
     parties = [(np.zeros((40, 1)), np.arange(40) % 5 + 3 * i) for i in range(2)]
     objective = {"name": "maml", "ways": 3, "shots": 2, "queries": 4}

@@ -27,37 +27,36 @@ class DPsgd(ServerlessMethod):
         return self.gossip(plan, space, Minibatch(self.batch_size), mix_first=mix_first)
 
 
-class ClippedGossip(ServerlessMethod):
+class RobustGossip(ServerlessMethod):
+    """A momentum step, then a robust mix of the models."""
+
+    robust = True
+
+    momentum: Decay = 0.9
+    """The weight of the old vector."""
+
+    def protocol(self, plan: Plan, space: Space) -> Protocol:
+        estimator = Momentum(Minibatch(self.batch_size), self.momentum, from_zero=True)
+        return self.gossip(plan, space, estimator)
+
+
+class ClippedGossip(RobustGossip):
     """A momentum step, then mixing with clipped differences (He, Karimireddy and Jaggi, 2022).
 
     However far off a neighbour's model is, it pulls no harder than an honest one could.
     """
 
     name = "clipped-gossip"
-    robust = True
 
     mixing: Literal["clipped"] = "clipped"
-    momentum: Decay = 0.9
-    """The weight of the old vector."""
-
-    def protocol(self, plan: Plan, space: Space) -> Protocol:
-        estimator = Momentum(Minibatch(self.batch_size), self.momentum, from_zero=True)
-        return self.gossip(plan, space, estimator)
 
 
-class Monna(ServerlessMethod):
+class Monna(RobustGossip):
     """A momentum step, then nearest-neighbour averaging (Farhadkhani et al., 2023).
 
     Each party drops the models farthest from its own, and averages the rest with its own.
     """
 
     name = "monna"
-    robust = True
 
     mixing: Literal["nearest"] = "nearest"
-    momentum: Decay = 0.9
-    """The weight of the old vector."""
-
-    def protocol(self, plan: Plan, space: Space) -> Protocol:
-        estimator = Momentum(Minibatch(self.batch_size), self.momentum, from_zero=True)
-        return self.gossip(plan, space, estimator)

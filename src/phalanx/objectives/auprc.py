@@ -28,7 +28,7 @@ class Auprc(Objective):
 
     name = "auprc"
 
-    margin: float = Field(0.5, ge=0.001, le=10)
+    margin: float = Field(0.1, ge=0.001, le=10)
     """How far below an anchor's score, in (0, 1), a row still counts."""
     positives: PositiveInt | None = None
     """Anchors in each batch; its other rows, at least one, come from all of the party's.
@@ -92,6 +92,6 @@ class AuprcOracle(scored.OutputOracle):
         return value, gradient
 
     def smoothness(self, point: Tensor, parties: Indices) -> Array:
-        """The hinge bends more sharply as the margin narrows."""
+        """The hinge bends more as the margin narrows, and a score's slope is at most 1/4."""
         model = super().smoothness(point, parties) - self.penalty.smoothness
-        return np.asarray(model / min(self.objective.margin, 1) + self.penalty.smoothness)
+        return np.asarray(model / min(4 * self.objective.margin, 1) + self.penalty.smoothness)

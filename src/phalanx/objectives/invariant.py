@@ -1,5 +1,8 @@
 """Invariant logistic regression: a loss on the mean output over noisy copies of a row."""
 
+import math
+
+import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
@@ -7,7 +10,10 @@ from torch import Tensor
 from phalanx.core.errors import InputError
 from phalanx.data.schema import Schema
 from phalanx.data.shares import Shares
+from phalanx.kernels import linear
+from phalanx.kernels.bridge import empty, to_array
 from phalanx.kernels.jit import Array, Indices
+from phalanx.kernels.matrix import as_rows, densify
 from phalanx.kernels.noise import normals
 from phalanx.models.backprop import Pass
 from phalanx.models.flat import FlatModel
@@ -55,7 +61,25 @@ class InvariantOracle(OutputOracle):
         super().__init__(model, shares, objective)
         self.penalty = Penalty(model, objective.l2, objective.nonconvex, objective.sharpness)
         self.copies = 1 if model.is_linear else objective.inner_samples
-        self.deviation = objective.noise * (self.copies / objective.inner_samples) ** 0.5
+        self.deviation: float = objective.noise * (self.copies / objective.inner_samples) ** 0.5
+
+    def gradients(self, points: Tensor, batch: Batch) -> Tensor:
+        """With a linear model, this is plain cross-entropy on the noisy rows, in one kernel."""
+        if not (self.model.is_linear and points.is_cpu):
+            return super().gradients(points, batch)
+        rows, shares = batch.rows.reshape(-1), self.shares
+        self.samples += len(rows)
+        inputs = densify(shares.matrix, rows)
+        inputs += self._noise(streams_of(batch), inputs.shape)
+        outputs = math.prod(self.model.output_shape)
+        problem = as_rows(inputs), shares.labels[rows], outputs, self.loss.kernel, 0.0, 0.0
+        places = np.arange(len(rows)).reshape(batch.rows.shape)
+        result = empty(points, len(places), points.shape[-1])
+        linear.gradients(problem, places, None, to_array(points), None, to_array(result))
+        return self.penalty.add_gradient(points, result)
+
+    def _noise(self, streams: Indices, shape: tuple[int, ...]) -> Array:
+        return self.deviation * normals(streams, math.prod(shape) // len(streams)).reshape(shape)
 
     def differentiate(self, points: Tensor, batch: Batch, work: Pass, out: Tensor) -> float:
         plain, streams = work.inputs, streams_of(batch)
@@ -64,8 +88,7 @@ class InvariantOracle(OutputOracle):
             inputs = plain(part)
             if self.copies > 1:
                 inputs = inputs.repeat_interleave(self.copies, dim=1)
-            noise = normals(streams[part], inputs.numel() // len(inputs)).reshape(inputs.shape)
-            return inputs.add(torch.from_numpy(noise).to(inputs), alpha=self.deviation)
+            return inputs + torch.from_numpy(self._noise(streams[part], inputs.shape)).to(inputs)
 
         work.inputs, work.rows = noisy, work.rows * self.copies
         return super().differentiate(points, batch, work, out)
