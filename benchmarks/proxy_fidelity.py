@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--models", type=int, default=8, help="in each family")
     parser.add_argument("--first", type=int, default=0, help="the first model's seed")
     parser.add_argument("--batch", type=int, default=1, help="multiplies every batch size")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--each", action="store_true", help="also print every model's errors")
     options = parser.parse_args()
     costs, seeds = Costs.read(options.costs), range(options.first, options.first + options.models)

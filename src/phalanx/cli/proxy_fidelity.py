@@ -22,6 +22,8 @@ def show(fidelity: Fidelity) -> None:
         typer.echo(
             f"Noise floor: a second copy of the original is {fidelity.noise_floor:+.0%} off."
         )
+    if fidelity.mix.get("unseen", (0,))[0]:
+        typer.echo("The original's FLOPs and bytes leave out the work that PyTorch does not see.")
     typer.echo(f"\nOperator mix: {fidelity.mix_error:.0%} of the work is in the wrong class.")
     for kind, pair in fidelity.mix.items():
         if max(pair) >= 0.005:

@@ -23,13 +23,17 @@ def read_settings(kind: type[_Kind], path: Path, noun: str) -> _Kind:
         table = json.loads(content)
         if not isinstance(table, dict) or "format_version" not in table:
             raise InputError("it has no format_version")
-        if table["format_version"] != 1:
-            raise InputError("its format_version is not 1; a later Phalanx may read it")
+        if (version := table["format_version"]) != 1:
+            raise InputError(
+                f"its format_version is {version!r:.20}, not the number 1; "
+                "a later Phalanx may have written it"
+            )
         return kind(**table)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        cause = "".join(c if c.isprintable() else "?" for c in str(error)[:_LONGEST_CAUSE])
+        text = "it is not JSON: " * (not isinstance(error, InputError)) + str(error)
+        cause = "".join(c if c.isprintable() else "?" for c in text[:_LONGEST_CAUSE])
         raise InputError(f"{path} is not a usable {noun}: {cause}") from None
 
 

@@ -1,7 +1,7 @@
 """An ONNX graph in float32. Backward operators, which ONNX lacks, become forward ones.
 
-Operands are graph inputs and every result is an output, so that nothing folds away. Repeats are
-`Loop` nodes, so the file stays small.
+Activations are graph inputs and every result is an output, so that no call folds away. Repeats are
+`Loop` nodes and weights are generated, so the file stays small.
 """
 
 import json
@@ -21,6 +21,8 @@ from phalanx.proxy.program import Node, Program
 from phalanx.proxy.targets import Files
 
 _OPSET, _IR_VERSION = 20, 9
+_WEIGHTED = ("product-nt", "convolution", "pointwise", "depthwise", "lstm", "layer-norm")
+"""All operands of these but the first are weights."""
 
 
 class _Result(NamedTuple):
@@ -47,6 +49,11 @@ class _Graph:
     def constant(self, value: Any) -> str:
         self.constants.append(numpy_helper.from_array(np.array(value), next(self._names)))
         return self.constants[-1].name
+
+    def weight(self, shape: Shape) -> str:
+        """A tensor that a runtime folds and packs at load time, as it does a model's weights."""
+        value = numpy_helper.from_array(np.array([0.01], np.float32))
+        return self.add("ConstantOfShape", self.constant(shape), value=value)
 
     def add(self, kind: str, *inputs: str, skipped: int = 0, **attributes: Any) -> str:
         """Add a node, and name its first output after the `skipped` ones."""
@@ -75,11 +82,15 @@ class _Graph:
 
     def calls(self, node: Node) -> list[_Result]:
         shapes, write = _OPERATORS[node.operator]
-        operands = self.operands(*(shapes(*node.shape) if shapes else node.inputs))
-        rank = len(self.inputs[operands[0]])
-        return self.repeated(
-            node.repeat, lambda: [_Result(write(self, node.shape, *operands), operands[0], rank)]
-        )
+        sizes = shapes(*node.shape) if shapes else node.inputs
+        operands = self.operands(*sizes[: 1 if node.operator in _WEIGHTED else None])
+
+        def fill() -> list[_Result]:
+            weights = map(self.weight, sizes[len(operands) :])
+            result = write(self, node.shape, *operands, *weights)
+            return [_Result(result, operands[0], len(sizes[0]))]
+
+        return self.repeated(node.repeat, fill)
 
 
 def _value(name: str, kind: int, shape: Sequence[int | None]) -> ValueInfoProto:
@@ -94,10 +105,10 @@ def _plain(kind: str, **attributes: Any) -> Callable[..., str]:
     return lambda graph, shape, *operands: graph.add(kind, *operands, **attributes)
 
 
-def _convolution(graph: _Graph, shape: Shape, x: str, weight: str, bias: str) -> str:
-    groups = graph.inputs[x][1] // graph.inputs[weight][1]
+def _convolution(depthwise: bool, graph: _Graph, shape: Shape, *operands: str) -> str:
+    groups = shape[3] if depthwise else 1
     geometry = {"strides": [shape[1]] * 2, "pads": [padding(shape[0])] * 4, "group": groups}
-    return graph.add("Conv", x, weight, bias, **geometry)
+    return graph.add("Conv", *operands, **geometry)
 
 
 def _attention(graph: _Graph, shape: Shape, query: str, key: str, value: str) -> str:
@@ -117,7 +128,8 @@ _OPERATORS: dict[str, tuple[Callable[..., list[Shape]] | None, Callable[..., str
     "product-nt": (None, _plain("Gemm", transB=1)),
     "product-tn": (None, _plain("Gemm", transA=1)),
     **dict.fromkeys(("batched-nn", "batched-nt", "batched-tn"), _BATCHED),
-    **dict.fromkeys(("convolution", "pointwise", "depthwise"), (None, _convolution)),
+    **dict.fromkeys(("convolution", "pointwise"), (None, partial(_convolution, False))),
+    "depthwise": (None, partial(_convolution, True)),
     "attention": (lambda h, n, w: [(h, n, w), (h, w, n), (h, n, w)], _attention),
     "lstm": (
         lambda steps, batch, n, h: [(steps, batch, n), (1, 4 * h, n), (1, 4 * h, h)],
