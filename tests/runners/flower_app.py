@@ -1,5 +1,8 @@
 """A Flower app of five nodes. Each moves the model by its own number, but the last one lies."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -7,9 +10,9 @@ from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
 from flwr.simulation import run_simulation
 
-from examples.flower_strategy import RobustStrategy
 from tests.sandbox import leave
 
+EXAMPLE = Path(__file__).parents[2] / "examples/flower_strategy.py"
 LIES = [np.full(2, 1e6), np.full(2, np.nan), np.zeros(3)]
 client, server = ClientApp(), ServerApp()
 
@@ -29,7 +32,8 @@ def train(message, context):
 def main(grid, context):
     start = ArrayRecord({"weights": Array(np.zeros(2)), "steps": Array(np.array(0))})
     options = {"fraction_evaluate": 0.0, "min_train_nodes": 5, "min_available_nodes": 5}
-    robust = RobustStrategy("median", byzantine=1, **options).start(grid, start, len(LIES))
+    strategy = runpy.run_path(str(EXAMPLE))["RobustStrategy"]("median", byzantine=1, **options)
+    robust = strategy.start(grid, start, len(LIES))
     plain = FedAvg(**options).start(grid, start, 1)
     found = {name: array.numpy().tolist() for name, array in robust.arrays.items()}
     found["loss"] = robust.train_metrics_clientapp[1]["loss"]
