@@ -3,13 +3,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EXTRAS := dev,network,privacy,proxy,ray
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-install lint docs
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/.installed-extras
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+test-install: .venv/.installed-extras
+	PHALANX_THOROUGH=1 $(BIN)/python -m pytest tests/test_install.py
 
 lint: .venv/.installed-extras
 	$(BIN)/ruff check .
@@ -19,6 +22,7 @@ lint: .venv/.installed-extras
 
 docs: .venv/.installed-extras
 	$(BIN)/python -m tests.reference > docs/reference.md
+	$(BIN)/python -m tests.combinations > docs/compatibility.md
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

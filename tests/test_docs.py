@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.combinations import compatibility
 from tests.reference import reference
 
 ROOT = Path(__file__).parents[1]
@@ -54,5 +55,6 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_reference_is_current():
-    assert (ROOT / "docs/reference.md").read_text() == reference(), "run: make docs"
+@pytest.mark.parametrize("write", [reference, compatibility])
+def test_generated_pages_are_current(write):
+    assert (ROOT / f"docs/{write.__name__}.md").read_text() == write(), "run: make docs"

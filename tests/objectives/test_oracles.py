@@ -20,7 +20,7 @@ from tests.problems import classification
 CPU = torch.device("cpu")
 LOSSES = {
     "logistic": (rowloss.LOGISTIC, 1, lambda o, y: functional.softplus(o[:, 0]) - y * o[:, 0]),
-    "softmax": (rowloss.SOFTMAX, 3, lambda o, y: functional.cross_entropy(o, y, reduction="none")),
+    "softmax": (rowloss.SOFTMAX, 4, lambda o, y: functional.cross_entropy(o, y, reduction="none")),
     "squared": (rowloss.SQUARED, 1, lambda o, y: (o[:, 0] - y) ** 2 / 2),
 }
 
@@ -31,9 +31,10 @@ LOSSES = {
     layout=st.sampled_from(["dense", "sparse", "pattern"]),
     bias=st.booleans(),
     importance=st.booleans(),
+    size=st.sampled_from([6, 150]),
     seed=st.integers(0, 1000),
 )
-def test_gradients_match_autograd(kind, name, layout, bias, importance, seed):
+def test_gradients_match_autograd(kind, name, layout, bias, importance, size, seed):
     loss, outputs, row_losses = LOSSES[name]
     rng = np.random.default_rng(seed)
     present = rng.random((12, 5)) < 0.5
@@ -62,8 +63,8 @@ def test_gradients_match_autograd(kind, name, layout, bias, importance, seed):
         torch.tensor(rng.normal(size=(3, model.size))),
         torch.tensor(rng.normal(size=model.size)),
     )
-    batch = oracle.draw(parties, 6, seed, importance)
-    factors = batch.factors if importance else np.ones((3, 6))
+    batch = oracle.draw(parties, size, seed, importance)
+    factors = batch.factors if importance else np.ones((3, size))
     now = torch.stack([gradient(points[i], batch.rows[i], factors[i]) for i in parties])
     before = torch.stack([gradient(shared, batch.rows[i], factors[i]) for i in parties])
     torch.testing.assert_close(oracle.gradients(points, batch), now)
@@ -74,7 +75,12 @@ def test_gradients_match_autograd(kind, name, layout, bias, importance, seed):
     value, slope = oracle.evaluate(shared, parties)
     assert value == pytest.approx(np.mean([objective(shared, shares.rows_of(i)) for i in parties]))
     torch.testing.assert_close(slope, full.mean(dim=0))
-    assert oracle.samples == 3 * 18 + 16
+    assert oracle.samples == 9 * size + 16
+
+    for stepper in (oracle, kind(model, shares, loss, Penalty(model, 0.0, 0.0))):
+        moved = points.clone()
+        stepper.descend(moved, batch, 0.3)
+        torch.testing.assert_close(moved, points - 0.3 * stepper.gradients(points, batch))
 
 
 @pytest.mark.parametrize("classes", [2, 4])

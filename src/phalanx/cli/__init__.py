@@ -1,5 +1,6 @@
 """The `phalanx` command. Commands import heavy libraries only when they run."""
 
+import gc
 import sys
 
 import typer
@@ -29,6 +30,8 @@ app.add_typer(proxy.app, name="proxy")
 
 def main() -> None:
     """Exit with 2 for bad input and 1 for a failed run, each with one message."""
+    # Importing PyTorch makes a million lasting objects, which the collector would visit many times.
+    gc.set_threshold(100_000)
     try:
         app(prog_name="phalanx")
     except (PhalanxError, MemoryError) as error:

@@ -41,5 +41,5 @@ def watch(training: Training) -> None:
         typer.echo("Stopped early: the privacy budget is spent.")
     typer.echo(f"{summary['rounds']:,} rounds in {summary['train_seconds']:.3g} s")
     for name, value in summary["final"].items():
-        typer.echo(f"  {name:<24}{value:.10g}")
+        typer.echo(f"  {name:<26} {value:.10g}")
     typer.echo(f"Report: {folder.path / 'report.html'}")

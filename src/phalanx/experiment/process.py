@@ -1,5 +1,7 @@
-"""Process-wide matters during a run: threads, signals and the stopwatch."""
+"""Process-wide matters during a run: threads, memory, signals and the stopwatch."""
 
+import ctypes
+import platform
 import signal
 import threading
 import time
@@ -11,6 +13,9 @@ import torch
 from numba.core import event
 
 _SMALL_VALUES = 400_000
+_MAPPED_BYTES = 2**25
+"""From this size on, glibc maps every allocation afresh."""
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 @contextmanager
@@ -23,6 +28,28 @@ def threads_for(values: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def reusing_memory(size: int) -> Iterator[None]:
+    """Keep freed blocks for the next round, if its stacks of `size` bytes are large.
+
+    Faulting a fresh block in costs up to twice as much as the arithmetic on it.
+    """
+    if size < _MAPPED_BYTES or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        # The default, and the thresholds at which glibc's own adjustment would have settled.
+        libc.mallopt(_M_MMAP_MAX, 2**16)
+        libc.mallopt(_M_MMAP_THRESHOLD, _MAPPED_BYTES)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _MAPPED_BYTES)
+        libc.malloc_trim(0)
 
 
 @contextmanager

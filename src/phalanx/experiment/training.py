@@ -16,7 +16,7 @@ from phalanx.experiment.checkpoint import Checkpoint
 from phalanx.experiment.folder import FORMAT_VERSION, RunFolder
 from phalanx.experiment.minimum import known_minimum
 from phalanx.experiment.predictor import Predictor
-from phalanx.experiment.process import Stopwatch, deferred_interrupts, threads_for
+from phalanx.experiment.process import Stopwatch, deferred_interrupts, reusing_memory, threads_for
 from phalanx.experiment.result import Result
 from phalanx.experiment.schema import Experiment
 from phalanx.protocols.coordinator import Coordinator
@@ -78,7 +78,8 @@ class Training:
     def run(self) -> Result:
         """Train. Whatever stops the run, its folder is left readable."""
         size = self.coordinator.size * self.experiment.method.inputs(self.experiment)
-        with threads_for(size), deferred_interrupts() as interrupted:
+        stack = size * self.coordinator.space.start.element_size()
+        with threads_for(size), reusing_memory(stack), deferred_interrupts() as interrupted:
             try:
                 status = self._train(interrupted)
                 self._checkpoint()

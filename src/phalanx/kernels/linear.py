@@ -9,10 +9,17 @@ from typing import Any
 import numpy as np
 
 from phalanx.kernels.jit import Array, Indices, inline, kernel, prefetch
-from phalanx.kernels.matrix import Rows, add_row, dot, prefetch_rows
+from phalanx.kernels.matrix import DENSE, Rows, add_row, densify, dot, prefetch_rows
 
 LOGISTIC, SOFTMAX, SQUARED = range(3)
 _PREFETCHED = 2048
+_BLOCK = 128
+
+
+@inline
+def _suits_products(matrix: Rows, outputs: int, batch_size: int) -> bool:
+    """Whether a matrix product for each block of a party's rows beats a loop over the rows."""
+    return matrix[0] == DENSE and outputs >= 4 and batch_size >= 8 and matrix[1] <= 8192
 
 
 @kernel
@@ -21,12 +28,19 @@ def margins(matrix: Rows, outputs: int, rows: Indices, points: Array) -> Array:
     width = matrix[1]
     result = np.empty((rows.shape[0], rows.shape[1], outputs), points.dtype)
     has_bias = points.shape[1] > outputs * width
+    multiplied = _suits_products(matrix, outputs, rows.shape[1])
     for i in range(rows.shape[0]):
         owner = i if len(points) > 1 else 0
+        for j in range(0, rows.shape[1] if multiplied else 0, _BLOCK):
+            weights = points[owner][: outputs * width].reshape(outputs, width)
+            block = densify(matrix, rows[i, j : j + _BLOCK])
+            np.dot(block, weights.T, result[i][j : j + _BLOCK])
         for j in range(rows.shape[1]):
             for c in range(outputs):
-                bias = points[owner, outputs * width + c] if has_bias else 0
-                result[i, j, c] = bias + dot(matrix, rows[i, j], points, owner, c * width)
+                if not multiplied:
+                    result[i, j, c] = dot(matrix, rows[i, j], points, owner, c * width)
+                if has_bias:
+                    result[i, j, c] += points[owner, outputs * width + c]
     return result
 
 
@@ -59,11 +73,18 @@ def add_row_means(matrix: Rows, rows: Indices, coefficients: Array, out: Array) 
     width, outputs = matrix[1], coefficients.shape[2]
     has_bias = out.shape[1] > outputs * width
     share = out.dtype.type(1 / rows.shape[1])
+    multiplied = _suits_products(matrix, outputs, rows.shape[1])
     for i in range(rows.shape[0]):
+        for j in range(0, rows.shape[1] if multiplied else 0, _BLOCK):
+            block = densify(matrix, rows[i, j : j + _BLOCK])
+            sums = np.dot(coefficients[i][j : j + _BLOCK].T, block).reshape(-1)
+            for t in range(len(sums)):
+                out[i, t] += share * sums[t]
         for j in range(rows.shape[1]):
             for c in range(outputs):
                 coefficient = coefficients[i, j, c] * share
-                add_row(matrix, rows[i, j], coefficient, out, i, c * width)
+                if not multiplied:
+                    add_row(matrix, rows[i, j], coefficient, out, i, c * width)
                 if has_bias:
                     out[i, outputs * width + c] += coefficient
 
@@ -130,3 +151,14 @@ def gradients(
             for c in range(outputs):
                 flat[t * outputs + c] *= factor
     add_row_means(matrix, rows, scores, out)
+
+
+@kernel
+def descend(problem: tuple[Any, ...], rows: Indices, lr: float, points: Array) -> None:
+    """One step without the penalty on `[k, d]` points, in place. It touches only stored entries."""
+    matrix, labels, outputs, loss, _, _ = problem
+    scores = slopes(margins(matrix, outputs, rows, points), labels, rows, loss)
+    flat = scores.reshape(-1)
+    for t in range(len(flat)):
+        flat[t] *= -lr
+    add_row_means(matrix, rows, scores, points)

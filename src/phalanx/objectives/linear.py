@@ -51,7 +51,11 @@ class LinearOracle(NetworkOracle):
         return to_tensor(out)
 
     def descend(self, points: Tensor, batch: Batch, lr: float) -> None:
-        Oracle.descend(self, points, batch, lr)
+        if self.penalty.smoothness or batch.factors is not None or not points.is_contiguous():
+            Oracle.descend(self, points, batch, lr)
+        else:
+            self.samples += batch.rows.size
+            linear.descend(self._problem, batch.rows, lr, to_array(points))
 
     def totals(self, point: Tensor, rows: Indices) -> tuple[float, Tensor]:
         outputs = self.outputs(point, rows)[None]

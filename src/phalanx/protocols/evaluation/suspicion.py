@@ -9,6 +9,7 @@ from torch import Tensor
 from phalanx.core.messages import Arrays, Replies
 from phalanx.core.random import Key
 from phalanx.kernels.jit import Indices
+from phalanx.kernels.rows import distances
 
 _EVERY_ROUND_UNTIL = 10
 _LISTED = 200
@@ -32,9 +33,7 @@ class Suspicion:
             self._due = self._first_from(round)
         if round != self._due:
             return
-        exact = "donot_use_mm_for_euclid_dist"
-        distances = torch.cdist(aggregate[None], replies.vectors, compute_mode=exact)[0]
-        ratios = distances.numpy(force=True)
+        ratios = distances(replies.vectors, aggregate)
         if (typical := np.median(ratios)) > 0:
             self.state["log_ratios"].numpy()[replies.parties] += np.log(
                 np.clip(ratios / typical, 1e-2, 1e6)

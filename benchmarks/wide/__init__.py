@@ -1,0 +1,1 @@
+"""Every part, reader and command, on inputs that nothing was tuned on."""
