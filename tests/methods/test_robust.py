@@ -318,6 +318,13 @@ def test_a_compressed_downlink_follows_its_definition_and_saves_bytes():
     assert last["bytes_down"] == last["bytes_up"] == 3 * (6 * 8 + 10 * (3 * 8 + 8))
 
 
+def test_a_compressed_downlink_carries_a_large_model():
+    model, parties = {"name": "mlp", "hidden": [10_000]}, classification(2)
+    settings = {"method": "byz-ef21-bc", "compressor": HALF, "rounds": 4, "eval_every": 4}
+    first, last = phalanx.train(model, parties, **settings).history
+    assert last["loss"] < first["loss"]
+
+
 CONVERGING = [
     ("byrd-saga", None),
     ("byrd-svrg", None),

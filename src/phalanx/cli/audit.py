@@ -20,6 +20,7 @@ def audit(
     """Run every attack against one configuration, and name the worst."""
     from phalanx.experiment.sweeps.audit import audit_cells, ranked
     from phalanx.experiment.sweeps.run import workers_for
+    from phalanx.report.comparison import metric_title
     from phalanx.report.runs import choose_metric, read_sweep
 
     hire, out = workers_for(jobs), out or fresh_folder()
@@ -27,10 +28,11 @@ def audit(
     report(out, metric)
     runs = read_sweep(out)
     metric = choose_metric(runs, metric)
-    findings = ranked(runs, metric)
+    findings, title = ranked(runs, metric), metric_title(metric)
+    typer.echo(f"Final {title}, the most harmful attack first")
     for attack, mean, spread in findings:
         value = "diverged" if math.isnan(mean) else f"{mean:.6g}"
-        typer.echo(f"  {attack:<24}{value}" + ("" if math.isnan(spread) else f" +- {spread:.2g}"))
+        typer.echo(f"  {attack:<23} {value}" + ("" if math.isnan(spread) else f" +- {spread:.2g}"))
     if failed:
         raise RunError(f"{failed} run(s) failed, so the worst attack is not known")
     attacks = [finding for finding in findings if finding.attack != "none"]
@@ -38,6 +40,6 @@ def audit(
         raise InputError("no attack can meet this configuration")
     worst = attacks[0]
     if worst.mean == findings[-1].mean:
-        typer.echo(f"No attack changed the final {metric}.")
+        typer.echo(f"No attack changed the final {title}.")
     else:
-        typer.echo(f"The worst attack is {worst.attack}, by the final {metric}.")
+        typer.echo(f"The worst attack is {worst.attack}, by the final {title}.")

@@ -1,17 +1,35 @@
 """Single rows' gradients, in the smallest form from which they can be added up again."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from phalanx.kernels import linear
 from phalanx.kernels.bridge import empty, to_array, to_tensor
+from phalanx.kernels.jit import Indices
+from phalanx.kernels.rows import mix
+from phalanx.kernels.stored import swap_slopes
 from phalanx.models.backprop import Pass
 from phalanx.models.layered import Layered
 from phalanx.objectives.linear import LinearOracle
 from phalanx.objectives.network import NetworkOracle
 from phalanx.objectives.oracle import Batch, Oracle
+
+
+class Table(NamedTuple):
+    """The stored entries of `k` parties. Its tensors are changed in place."""
+
+    entries: Tensor
+    """`[rows, width]`: party i's row r is at `r + offsets[i]`."""
+    offsets: Indices
+    counts: Indices
+    """How many rows each party has."""
+    means: Tensor
+    """`[k, d]`: the mean of each party's stored gradients."""
 
 
 class Ledger(ABC):
@@ -30,6 +48,29 @@ class Ledger(ABC):
     def complete(self, points: Tensor, gradients: Tensor) -> Tensor:
         """`gradients` plus whatever entries leave out. It may be overwritten."""
         return gradients
+
+    def swap(self, points: Tensor, batch: Batch, table: Table) -> Tensor:
+        """`[k, d]`: the batch's gradients, less its stored ones, plus the mean of all stored ones.
+
+        The batch's gradients then take the place of its stored ones.
+        """
+        batch.rows.sort(axis=1)
+        fresh, positions = self.entries(points, batch), batch.rows + table.offsets[:, None]
+        stored = table.entries[positions]
+        table.entries[positions] = fresh
+        change = self.change(batch, fresh, stored)
+        result = mix(change, 1.0, table.means, 1.0)
+
+        # A row drawn twice counts twice in the result, but changes the table only once.
+        parties, repeats = np.nonzero(batch.rows[:, 1:] == batch.rows[:, :-1])
+        if len(parties):
+            stored[parties, repeats] = fresh[parties, repeats]
+            again = np.unique(parties)
+            some = replace(batch, parties=batch.parties[again], rows=batch.rows[again])
+            change[again] = self.change(some, fresh[again], stored[again])
+        shares = torch.from_numpy(batch.rows.shape[1] / table.counts).to(change)
+        table.means.addcmul_(change, shares[:, None])
+        return self.complete(points, result)
 
 
 def ledger_for(oracle: Oracle, size: int) -> Ledger:
@@ -63,6 +104,8 @@ class Slopes(Ledger):
 
     def __init__(self, oracle: LinearOracle) -> None:
         self.oracle, self.width = oracle, oracle.output_count
+        task = oracle.shares.matrix, oracle.shares.labels, self.width, oracle.loss.kernel
+        self._problem = (*task, oracle.penalty.l2, oracle.penalty.nonconvex)
 
     def entries(self, points: Tensor, batch: Batch) -> Tensor:
         oracle, shares = self.oracle, self.oracle.shares
@@ -78,14 +121,13 @@ class Slopes(Ledger):
         linear.add_row_means(self.oracle.shares.matrix, batch.rows, slopes, out)
         return to_tensor(out)
 
-    def complete(self, points: Tensor, gradients: Tensor) -> Tensor:
-        penalty, total = self.oracle.penalty, to_array(gradients)
-        if penalty.smoothness:
-            stack = to_array(points).reshape(-1, total.shape[1])
-            slopes, weights = np.empty_like(stack), self.width * self.oracle.model.shape[0]
-            linear.penalty_gradients(stack, None, weights, penalty.l2, penalty.nonconvex, slopes)
-            total += slopes
-        return gradients
+    def swap(self, points: Tensor, batch: Batch, table: Table) -> Tensor:
+        oracle, rows, means = self.oracle, batch.rows, to_array(table.means)
+        oracle.samples += rows.size
+        stored = to_array(table.entries), table.offsets, table.counts, means
+        out = np.empty_like(means)
+        swap_slopes(self._problem, rows, to_array(points), *stored, out)
+        return to_tensor(out)
 
 
 class Factors(Ledger):

@@ -17,8 +17,17 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullLocator
 
 from phalanx.report.runs import LR, Group, Values, grouped, higher_is_better, identity
 
-COSTS = {"round": "rounds", "sample_gradients": "sample gradients", "bytes_up": "bytes sent"}
+COSTS = {
+    "round": "rounds",
+    "sample_gradients": "sample gradients",
+    "bytes_up": "bytes sent",
+    "simulated_seconds": "simulated seconds",
+}
 _TITLES = {"gap": "f - f*", "grad_norm": "gradient norm"}
+# By key, or else by section. Keys that say how a method is run belong with the method.
+_ROLES = {"attack": "attack"} | dict.fromkeys(
+    ("method", "aggregator", "rounds", "clock.concurrency", "clock.deadline"), "defence"
+)
 _PANELS_ACROSS = 5
 _DASHES = ("-", "--", ":", "-.")
 
@@ -37,6 +46,16 @@ class Comparison:
     @property
     def attacks(self) -> list[str]:
         return list(dict.fromkeys(attack for _, attack in self.groups))
+
+    @property
+    def costs(self) -> list[str]:
+        """Simulated time is among them only for runs on a clock."""
+        runs = [group.runs[0] for group in self.groups.values()]
+        return [cost for cost in COSTS if any(run.curve(cost) is not None for run in runs)]
+
+    def transposed(self) -> "Comparison":
+        """The same groups, with attacks drawn where defences would be."""
+        return Comparison(self.title, {(a, d): group for (d, a), group in self.groups.items()})
 
 
 def comparisons(groups: Sequence[Group]) -> list[Comparison]:
@@ -62,11 +81,10 @@ def _setting(group: Group, section: str) -> str:
 
 
 def _role(group: Group, role: str) -> Values:
-    roles = {"attack": "attack", "method": "defence", "aggregator": "defence"}
     return {
         key: value
         for key, value in group.values.items()
-        if key != LR and roles.get(key.partition(".")[0], "problem") == role
+        if key != LR and (_ROLES.get(key) or _ROLES.get(key.partition(".")[0], "problem")) == role
     }
 
 
@@ -126,7 +144,7 @@ def heat_map(comparison: Comparison, metric: str) -> Figure:
     axes.set_yticks(np.arange(len(defences)) + 0.5, defences, size=9, parse_math=False)
     axes.invert_yaxis()
     axes.tick_params(length=0)
-    axes.set_title(f"final {_name(metric)}", size=10, y=1.0, parse_math=False)
+    axes.set_title(f"final {metric_title(metric)}", size=10, y=1.0, parse_math=False)
     return figure
 
 
@@ -138,7 +156,7 @@ def curves(comparison: Comparison, metric: str, cost: str) -> Figure:
     width = max(0.9 + 2.3 * across, 5.0)
     columns = max(min(int(width / (0.6 + 0.075 * max(map(len, defences)))), len(defences)), 1)
     legend = 0.1 + 0.21 * math.ceil(len(defences) / columns)
-    height = 2.7 * down + legend
+    height = (2.7 if len(attacks) > 1 else 3.6) * down + legend
     figure = Figure(figsize=(width, height))
     margins = {"left": 0.8 / width, "right": 1 - 0.2 / width, "top": 1 - 0.3 / height}
     layout = {**margins, "bottom": (legend + 0.5) / height, "wspace": 0.1, "hspace": 0.42}
@@ -160,12 +178,14 @@ def curves(comparison: Comparison, metric: str, cost: str) -> Figure:
                 colour = styles[defence]["color"]
                 axes.fill_between(x, ys.min(axis=0), ys.max(axis=0), color=colour, alpha=0.15, lw=0)
             shown.append(ys.ravel())
-    if _spans_decades(np.concatenate(shown)):
+    if metric == "gap" or _spans_decades(np.concatenate(shown)):
         panels[0].set_yscale("log")
         panels[0].yaxis.set(major_locator=LogLocator(numticks=6), minor_locator=NullLocator())
     for index, axes in enumerate(list(panels)):
         if index < len(attacks):
-            _dress(axes, attacks[index], COSTS[cost], "" if index % across else _name(metric))
+            _dress(
+                axes, attacks[index], COSTS[cost], "" if index % across else metric_title(metric)
+            )
         else:
             axes.remove()
     handles = [Line2D([], [], **styles[name]) for name in defences]
@@ -193,5 +213,5 @@ def _spans_decades(values: Any) -> bool:
     return bool(len(values) and values.min() > 0 and values.max() > 100 * values.min())
 
 
-def _name(metric: str) -> str:
+def metric_title(metric: str) -> str:
     return _TITLES.get(metric, metric.replace("_", " "))

@@ -11,12 +11,12 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from phalanx.report.comparison import COSTS, Comparison, comparisons, curves, heat_map
+from phalanx.report.comparison import Comparison, comparisons, curves, heat_map
 from phalanx.report.page import Section, Table, render
 from phalanx.report.runs import LR, Group, Run, best_groups, choose_metric, metric_names
 
 _MOST_PANELS = 300
-_MOST_DEFENCES = 40
+_MOST_LINES = 40
 _MOST_ROWS = 2000
 
 
@@ -37,11 +37,14 @@ def sweep_files(name: str, runs: Sequence[Run], metric: str | None = None) -> di
     ]
     sections, panels = [], 0
     for number, comparison in enumerate(comparisons(groups), 1):
-        panels += len(comparison.attacks) * len(COSTS)
-        if panels > _MOST_PANELS or len(comparison.defences) > _MOST_DEFENCES:
+        # A lone defence's attacks are easier to compare in one panel.
+        lone = len(comparison.defences) == 1 and len(comparison.attacks) <= _MOST_LINES
+        drawn = comparison.transposed() if lone else comparison
+        panels += len(drawn.attacks) * len(drawn.costs)
+        if panels > _MOST_PANELS or len(drawn.defences) > _MOST_LINES:
             lead.append("The sweep is too large to draw in full; the tables are complete.")
             break
-        figures = _figures(comparison, metric)
+        figures = _figures(drawn, metric)
         files |= {f"figures/sweep-{number}-{kind}.pdf": _pdf(f) for kind, f in figures.items()}
         title = f"{number}. {comparison.title}" if comparison.title else "Defences and attacks"
         sections.append(Section(title, _caveat(comparison), figures=list(figures.values())))
@@ -99,7 +102,7 @@ def _shown(value: Any) -> Any:
 
 
 def _figures(comparison: Comparison, metric: str) -> dict[str, Figure]:
-    by_cost = {cost.replace("_", "-"): curves(comparison, metric, cost) for cost in COSTS}
+    by_cost = {c.replace("_", "-"): curves(comparison, metric, c) for c in comparison.costs}
     return {"heat-map": heat_map(comparison, metric), **by_cost}
 
 

@@ -57,7 +57,7 @@ class CompressedDownlink(Central):
         return super().answer(step, replace(request, arrays={"point": copy}))
 
     def _updated(self, copy: Tensor, message: Arrays) -> Tensor:
-        return mix(copy, 1.0, self.downlink.decompress(message, len(copy)), 1.0)
+        return mix(copy, 1.0, self.downlink.decompress(message, len(copy))[0], 1.0)
 
 
 def _never_sent() -> Tensor:

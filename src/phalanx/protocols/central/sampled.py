@@ -34,7 +34,9 @@ class ClippedCohorts(Protocol):
 
     def round(self, coordinator: Coordinator) -> None:
         state = coordinator.state
-        refresh = self.estimator.refreshes(coordinator.key, coordinator.round)
+        # A network skips a round whose cohort is short, and that may have been the first.
+        first = "aggregate" not in state
+        refresh = first or self.estimator.refreshes(coordinator.key, coordinator.round)
         request = Request(
             "refresh" if refresh else "estimate",
             coordinator.round,
