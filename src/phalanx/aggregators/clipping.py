@@ -31,17 +31,17 @@ class CenteredClipping(CloudRule):
     """Where to begin when there is no last aggregate: the coordinate-wise `median`, or `zero`."""
 
     def combine(self, cloud: Cloud, byzantine: int, context: Context) -> Tensor:
-        point, gaps = context.previous, None
-        if point is None and self.start == "zero":
+        if context.previous is None and self.start == "zero":
             point, gaps = cloud.origin(), cloud.squared_lengths()
-        elif point is None:
-            point = cloud.median()
-        for step in range(self.iterations):
-            if step or gaps is None:
-                gaps = cloud.squared_distances(point)
+        else:
+            point = cloud.median() if context.previous is None else context.previous
+            gaps = cloud.squared_distances(point)
+        for left in reversed(range(self.iterations)):
             reach = self.radius * self.radius if self.radius else np.sort(gaps)[-1 - byzantine]
             weights = clipping_factors(gaps, reach, 1 / cloud.count)
-            last, point = point, cloud.blend(weights, point)
+            if not left:
+                return cloud.blend(weights, point)
+            last, (point, gaps) = point, cloud.step(weights, point)
             if self.tolerance and float(point.dist(last)) <= self.tolerance * reach**0.5:
                 break
         return point

@@ -120,6 +120,11 @@ class Cloud:
             point = self._vectors[int(weights.argmax())]
         return point + self._like(weights) @ (self._vectors - point)
 
+    def step(self, weights: Array, point: Tensor) -> tuple[Tensor, Array]:
+        """`blend`, and the `squared_distances` to it."""
+        moved = self.blend(weights, point)
+        return moved, self.squared_distances(moved)
+
     def median(self) -> Tensor:
         """`[d]`: each column's median."""
         return self._central_mean((self.count - 1) // 2, False)
@@ -233,6 +238,10 @@ class CpuCloud(Cloud):
     def blend(self, weights: Array, point: Tensor | None = None) -> Tensor:
         anchor = None if point is None else _contiguous(point)
         return to_tensor(mixing.blend(self._rows, weights, anchor))
+
+    def step(self, weights: Array, point: Tensor) -> tuple[Tensor, Array]:
+        moved, squares = mixing.blend_and_measure(self._rows, weights, _contiguous(point))
+        return to_tensor(moved), squares
 
     def _central_mean(self, drop: int, by_distance: bool) -> Tensor:
         if self.count > order.MOST_ROWS:

@@ -51,17 +51,15 @@ class GeometricMedian(CloudRule):
 
     def _by_passes(self, cloud: Cloud) -> Tensor:
         point = cloud.origin() if self.start == "zero" else cloud.median()
-        distances = np.sqrt(cloud.squared_distances(point))
-        spread = np.sort(distances)[cloud.count // 2]
+        squares = cloud.squared_distances(point)
+        spread = np.sqrt(np.sort(squares)[cloud.count // 2])
         smoothing = self.smoothing or 1e-8 * spread
         # Steps below the resolution of the point, or of the distances to it, are rounding noise.
         noise = torch.finfo(point.dtype).eps * (float(point.norm()) + spread)
         least = max(self.tolerance * spread, noise)
-        for step in range(self.iterations if smoothing else 0):
-            if step:
-                distances = np.sqrt(cloud.squared_distances(point))
-            weights = smoothing / np.maximum(distances, smoothing)
-            last, point = point, cloud.blend(weights / weights.sum(), point)
+        for _ in range(self.iterations if smoothing else 0):
+            weights = smoothing / np.maximum(np.sqrt(squares), smoothing)
+            last, (point, squares) = point, cloud.step(weights / weights.sum(), point)
             if float(point.dist(last)) <= least:
                 break
         return point

@@ -18,6 +18,8 @@ Rows = tuple[Array, Indices, Array]
 
 _STRIP_BYTES = 16 * 1024
 """A pass that visits one row at a time keeps this much of its other operand in cache."""
+_CACHED_BYTES, _LEAST_BLOCKS = 256 * 1024, 8
+"""Of all rows together, and of each row, for two passes that share one read."""
 
 
 def plain(vectors: Array) -> Rows:
@@ -146,3 +148,33 @@ def blend_span(
                     prefetch(vectors, members[i, 0] * vectors.shape[1] + column + ahead)
                 offset += (block(vectors, members, shares, i, column) - anchor) * weights[i]
         store(result, 0, column, anchor + offset)
+
+
+def blend_and_measure(rows: Rows, weights: Array, point: Array) -> tuple[Array, Array]:
+    """`blend`, and the `squared_distances` to it, reading the rows from memory once."""
+    out = np.empty_like(point)
+    arguments = *rows, weights, point[None], out
+    parts = over_columns(_blend_and_measure, rows[1].size, len(point), *arguments)
+    return out, sum(parts[1:], parts[0])
+
+
+@threaded
+def _blend_and_measure(
+    vectors: Array,
+    members: Indices,
+    shares: Array,
+    weights: Array,
+    point: Array,
+    out: Array,
+    start: int,
+    stop: int,
+) -> Array:
+    blocks = max(_CACHED_BYTES // (len(vectors) * BLOCK_BYTES), _LEAST_BLOCKS)
+    width, result = blocks * BLOCK_BYTES // vectors.itemsize, np.zeros(len(members))
+    for first in range(start, stop, width):
+        last = min(first + width, stop)
+        blend_span(vectors, members, shares, weights, point, out, first, last)
+        squares = _squared_distances(vectors, members, shares, out[None], first, last)
+        for i, square in enumerate(squares):
+            result[i] += square
+    return result
