@@ -73,7 +73,7 @@ class Simulation(Runner):
             for sent in last.arrays.values():
                 if sent is array:
                     had = last.parties
-                    receivers = 0 if had is None else len(np.setdiff1d(asked, had, True))
+                    receivers = 0 if had is None else len({*asked.tolist()} - {*had.tolist()})
             if receivers:
                 self.bytes_down += receivers * array.nbytes
 
