@@ -61,7 +61,7 @@ def phalanx_loader() -> Callable[[str], Any]:
 
 
 def peer_loader(engine: str) -> Callable[[str], Any]:
-    """Tuned: the categorical columns are declared, and the result is sparse like ours."""
+    """Tuned: the columns' types are declared, and the result is sparse like ours."""
     import pandas
     from sklearn.compose import make_column_transformer
     from sklearn.impute import SimpleImputer
@@ -71,6 +71,7 @@ def peer_loader(engine: str) -> Callable[[str], Any]:
     def run(path: str) -> Any:
         words = [f"k{c}" for c in range(len(LEVELS))]
         kinds = dict.fromkeys([*words, "outcome"], "category")
+        kinds |= {f"x{c}": "float64" for c in range(NUMERIC)}
         frame = pandas.read_csv(path, dtype=kinds, engine=engine)
         numbers = make_pipeline(SimpleImputer(copy=False), StandardScaler(copy=False))
         return make_column_transformer(

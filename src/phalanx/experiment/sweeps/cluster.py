@@ -1,6 +1,5 @@
 """A sweep's cells as tasks on a Ray cluster."""
 
-import os
 import uuid
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -32,7 +31,8 @@ class RayWorkers:
 
     def map(self, job: Job, tasks: Sequence[Task]) -> Iterator[tuple[int, Task]]:
         ray, busy = self._cluster.ray, self._busy
-        perform = ray.remote(num_cpus=1, max_retries=LIVES - 1)(_perform)
+        retries = {"max_retries": LIVES - 1, "retry_exceptions": [InterruptedError]}
+        perform = ray.remote(num_cpus=1, **retries)(_perform)
         waiting = deque(enumerate(tasks))
         while waiting or busy:
             while waiting and len(busy) < self._most:
@@ -65,4 +65,5 @@ def _perform(job: Job, task: Task, sweep: str) -> Task:
     try:
         return job(task)
     except KeyboardInterrupt:
-        os._exit(1)  # its node is shutting down, and Ray reruns only tasks whose workers die
+        # Unless the sweep itself is stopping, the node is, and the cell should go on elsewhere.
+        raise InterruptedError("the run was interrupted") from None
