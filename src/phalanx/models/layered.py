@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from phalanx.models.backprop import Engine, Pass
 from phalanx.models.flat import FlatModel
 
+_FEWEST_IN_PLACE = 8000
+
 
 class Activation(NamedTuple):
     apply: Callable[[Tensor], Tensor]
@@ -48,6 +50,16 @@ class Layer(NamedTuple):
             outputs += self.bias(points).unsqueeze(-2)
         return outputs if self.activation is None else self.activation.apply(outputs)
 
+    def descend(self, points: Tensor, inputs: Tensor, slopes: Tensor, lr: float = 1.0) -> None:
+        """Step the layer in `[c, d]` points, given its inputs and the slopes in its outputs."""
+        # In place, PyTorch makes a call for each party, which only a large layer repays.
+        if self.inputs * self.outputs < _FEWEST_IN_PLACE:
+            self.weight(points).sub_(slopes.mT @ inputs, alpha=lr)
+        else:
+            self.weight(points).baddbmm_(slopes.mT, inputs, alpha=-lr)
+        if self.has_bias:
+            self.bias(points).sub_(slopes.sum(dim=1), alpha=lr)
+
 
 class Layered(Engine):
     """Needs no autograd graph, and takes a step without ever storing the gradient."""
@@ -82,10 +94,7 @@ class Layered(Engine):
 
     def descend(self, points: Tensor, work: Pass, lr: float) -> None:
         for part, layer, inputs, slopes in self.sweep(points, work):
-            target = points[part]
-            layer.weight(target).baddbmm_(slopes.mT, inputs, alpha=-lr)
-            if layer.has_bias:
-                layer.bias(target).sub_(slopes.sum(dim=1), alpha=lr)
+            layer.descend(points[part], inputs, slopes, lr)
 
 
 def layers_of(model: FlatModel) -> list[Layer] | None:

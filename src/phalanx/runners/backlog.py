@@ -26,6 +26,8 @@ class Backlog:
         self.start = np.zeros(slots)
         self.end = np.full(slots, np.inf)
         self.lost = np.zeros(slots, bool)
+        self._idle = np.ones(len(fleet.speed) + 1, bool)
+        """A mark for each party, and a spare last one for `_FREE` to index."""
         self.fetches = 0
         """How many times the model was fetched during the last `collect`."""
 
@@ -66,6 +68,7 @@ class Backlog:
         return set(self.version[self.party != _FREE].tolist())
 
     def _free(self, slots: Indices) -> None:
+        self._idle[self.party[slots]] = True
         self.party[slots], self.start[slots] = _FREE, 0.0
         self.end[slots], self.lost[slots] = np.inf, False
 
@@ -74,6 +77,7 @@ class Backlog:
     ) -> None:
         parties, starts = self._volunteers(len(slots), time, round, attempt)
         slots = slots[: len(parties)]
+        self._idle[parties] = False
         self.party[slots], self.version[slots], self.start[slots] = parties, round, starts
         self.end[slots], self.lost[slots] = self.fleet.finish(
             parties, starts, load(parties), round, attempt
@@ -94,7 +98,7 @@ class Backlog:
             sample = rng.choice(count, min(size, count), replace=False)
             if len(fleet.rushers):
                 sample = np.concatenate([fleet.rushers, sample[sample < fleet.rushers[0]]])
-            idle = sample[np.isin(sample, self.party, invert=True)]
+            idle = sample[self._idle[sample]]
             starts = fleet.next_online(idle, np.full(len(idle), time))
             best = np.argsort(starts, kind="stable")[:wanted]
             if size >= count or starts[best[-1]] == time:
@@ -108,3 +112,4 @@ class Backlog:
     def restore(self, snapshot: Arrays) -> None:
         for name in _COLUMNS:
             setattr(self, name, snapshot[name].numpy(force=True))
+        self._idle[self.party] = False
