@@ -20,11 +20,16 @@ PATIENCE = 240
 
 
 def until(condition):
-    end = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < end, "the condition never held"
-        time.sleep(0.02)
-    return value
+    for _ in range(PATIENCE * 100):
+        if value := condition():
+            return value
+        time.sleep(0.01)
+    raise AssertionError("the condition never held")
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def in_thread(function):
@@ -56,10 +61,11 @@ class Consortium:
         self.out = folder / "coordinator"
         self.address = "127.0.0.1:0"
         self.parties, self.stops, self._ends = {}, {}, []
+        self.round, self._over = 0, False
         phalanx.provision(self.identities, "127.0.0.1", NAMES)
 
     def serve(self, table, count=5, resume=False, callback=None, **network):
-        network = {"parties": NAMES[:count], "deadline": PATIENCE, **network}
+        network = {"parties": NAMES[:count], "deadline": PATIENCE, "grace": 0, **network}
         options = Options(RunFolder(self.out), resume, report=False, callback=callback)
         server = self.server = Server(
             {"eval_every": 1000, **table, "network": network},
@@ -78,6 +84,30 @@ class Consortium:
         self.coordinator = in_thread(run)
         self._ends.append((server.stop, self.coordinator))
         return self.coordinator
+
+    def keep_serving(self, table=None, **options):
+        """A run that goes on, at a gentle pace, until `finish` is called."""
+        table = {"rounds": 10**7, "eval_every": 2, "method": {"lr": 0.1}, **(table or {})}
+        return self.serve(table, callback=self.pace, **options)
+
+    def pace(self, row):
+        self.round = row["round"]
+        time.sleep(0.01)
+        return self._over
+
+    def advance(self, rounds=4):
+        """Wait until `keep_serving` has completed some more rounds."""
+        target = self.round + rounds
+        until(lambda: self.round >= target or self.coordinator.done())
+        assert not self.coordinator.done(), self.coordinator.result()
+
+    def finish(self):
+        self._over = True
+        return self.result()
+
+    def set_deadline(self, seconds):
+        deadlines = self.server.runner.deadlines
+        deadlines.settings = deadlines.settings.replace(deadline=seconds)
 
     def join(self, name, data, address=None, out=None, **options):
         stop = self.stops[name] = threading.Event()
@@ -101,6 +131,10 @@ class Consortium:
 
     def events(self, event=None, member=None):
         return events(self.out, event, member)
+
+    def logged(self, event, member=None, reason=""):
+        """Wait for an entry of the coordinator's audit log."""
+        return until(lambda: [e for e in self.events(event, member) if reason in e["reason"]])[0]
 
     def close(self):
         for stop, _ in self._ends:

@@ -1,6 +1,5 @@
 """`phalanx provision`, `phalanx serve` and `phalanx join`."""
 
-import importlib.util
 import logging
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +9,8 @@ import typer
 from phalanx.cli.arguments import ExperimentArguments, Resume, read_arguments
 from phalanx.core.errors import InputError
 from phalanx.experiment.file import overridden
+
+_ROSTER = "authority/consortium.json"
 
 IdentityFolder = Annotated[Path, typer.Option(metavar="DIR", help="This member's identity folder.")]
 
@@ -33,27 +34,28 @@ def provision(
     days: Annotated[float, typer.Option(help="How long new certificates last.")] = 365,
 ) -> None:
     """Make a certificate authority and an identity folder for each member, or change them."""
-    _need_extra()
-    from phalanx.runners.network import authority
+    from phalanx.experiment.consortium import provision as provisioning
+    from phalanx.runners.network.authority import REQUEST, fingerprint
 
-    if not (host or parties or request or sign or revoke):
-        raise InputError("give --host and --parties, or one of --request, --sign and --revoke")
-    if request:
-        if host or parties or sign or revoke:
-            raise InputError("--request is for a party's own machine, and goes alone")
-        path = authority.make_request(folder, request)
-        typer.echo(f"Send {path} to the authority, and put what comes back in {path.parent}.")
-        return
+    homes = provisioning.provision(
+        folder,
+        _listed(host),
+        _listed(parties),
+        request=request,
+        sign=sign or [],
+        revoke=_listed(revoke),
+        days=days,
+    )
     for name in _listed(revoke):
-        authority.Authority(folder).revoke(name)
-        typer.echo(f"Revoked {name}. Copy consortium.json to identity folders kept elsewhere.")
-    authority.provision(folder, _listed(host), _listed(parties), days=days)
-    names = [*(["coordinator"] if host else []), *_listed(parties)]
-    names += [authority.Authority(folder, days).sign(path) for path in sign or []]
-    for name in names:
-        typer.echo(f"Wrote {folder / name}")
-    if host:
+        typer.echo(f"Revoked {name}")
+    for home in homes:
+        typer.echo(f"Wrote {home}, for the key {fingerprint(home)}")
+    if request:
+        typer.echo(f"Send {homes[0] / REQUEST} to the authority; put what comes back beside it.")
+    elif host:
         typer.echo(f"Give each member only its own folder. Keep {folder / 'authority'} offline.")
+    else:
+        typer.echo(f"If the coordinator is elsewhere, copy {folder / _ROSTER} to its identity.")
 
 
 def serve(
@@ -66,7 +68,6 @@ def serve(
     """Coordinate an experiment among parties on other machines."""
     saved = out / "experiment.toml"
     table = read_arguments(arguments, saved if resume and saved.exists() else None)
-    _need_extra()
     from phalanx.cli.watch import watch
     from phalanx.experiment.consortium.serve import Server
     from phalanx.experiment.folder import RunFolder
@@ -79,6 +80,10 @@ def serve(
         if data.train or data.test or server.experiment.seed:
             typer.echo("Not used on a network: data.train, data.test and seed.")
         watch(server.prepare())
+        for party in server.runner.details()["network"]["parties"]:
+            faults = [f"{party[n]:,} {n}" for n in ("late", "missing", "malformed") if party[n]]
+            if faults:
+                typer.echo(f"Answers from {party['name']}: {', '.join(faults)}. See audit.jsonl.")
 
 
 def join(
@@ -122,14 +127,14 @@ def join(
     reading = overridden({}, read or [])
     if out is None and not dry_run:
         raise InputError("give --out DIR, the folder for the model and checkpoints")
-    _need_extra()
     from phalanx.experiment.consortium import disclosure
     from phalanx.experiment.consortium import join as joining
+    from phalanx.experiment.consortium.contribution import Contribution
     from phalanx.privacy.terms import Terms
 
     if out is None or dry_run:
         terms = Terms(None, max_epsilon, require_secure_aggregation)
-        contribution = joining.Contribution(data, test, parts, device, reading, terms)
+        contribution = Contribution(data, test, parts, device, reading, terms)
         typer.echo(disclosure.disclosure(address, identity, contribution))
         return
     _show_events()
@@ -160,11 +165,6 @@ def join(
 
 def _listed(text: str) -> list[str]:
     return [name for item in text.split(",") if (name := item.strip())]
-
-
-def _need_extra() -> None:
-    if importlib.util.find_spec("cryptography") is None:
-        raise InputError('this command needs the network extra: pip install "phalanx[network]"')
 
 
 class _Echo(logging.Handler):

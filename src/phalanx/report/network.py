@@ -23,5 +23,5 @@ def network_section(record: Record) -> Section | None:
         "Every loss and test metric on this page is self-reported: each party computed it on rows "
         "that nobody else saw, and a dishonest one can distort it. Test scores came as histograms "
         "with fixed bins. The coordinator itself observed this table; audit.jsonl has the events.",
-        [Table(list(_COLUMNS.values()), rows)],
+        [Table(list(_COLUMNS.values()), rows)] if rows else [],
     )

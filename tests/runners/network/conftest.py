@@ -1,7 +1,8 @@
 import pytest
 
 from phalanx.runners.network.line import Line
-from tests.consortium import Consortium, Relay
+from tests import processes
+from tests.consortium import Consortium, Relay, until
 
 
 @pytest.fixture
@@ -44,3 +45,24 @@ def tamper(monkeypatch):
     monkeypatch.setattr(Line, "receive", remember)
     monkeypatch.setattr(Line, "send", changed)
     return liars.__setitem__
+
+
+@pytest.fixture(scope="session")
+def nursery():
+    with processes.nursery() as pool:
+        yield pool
+
+
+@pytest.fixture
+def spawn(nursery, tmp_path):
+    """Starts a real process in the test's folder, and ends it with the test."""
+    started = []
+
+    def start(task):
+        started.append(processes.Process(nursery, task, tmp_path / f"{len(started)}.log"))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        until(process.ended)

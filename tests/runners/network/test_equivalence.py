@@ -33,7 +33,7 @@ def compare(consortium, table, model=None, test=None, **joining):
     return result, simulated
 
 
-@pytest.mark.parametrize("name", sorted(set(Method.members()) - {"btard"}))
+@pytest.mark.parametrize("name", [n for n in sorted(Method.members()) if "btard" not in n])
 def test_every_method(consortium, name):
     table = {"method": {"name": name}, "objective": {"l2": 0.01}, "rounds": 6}
     if Method.members()[name].asynchronous:
@@ -52,6 +52,12 @@ def test_compressed_messages_and_federated_metrics(consortium):
     for column in ("bytes_up", "bytes_down", "test_accuracy"):
         assert ours[column] == theirs[column]
     assert ours["test_auroc"] == pytest.approx(theirs["test_auroc"], abs=0.01)
+
+
+def test_an_objectives_own_test_metrics(consortium):
+    result, simulated = compare(consortium, {"objective": "adversarial"}, test=SHARES[::-1])
+    ours, theirs = (run.history[-1]["test_adversarial_accuracy"] for run in (result, simulated))
+    assert ours == pytest.approx(theirs)
 
 
 def test_secure_aggregation(consortium):

@@ -1,1 +1,5 @@
 """Runs whose parties are on other machines."""
+
+from phalanx.core.extras import require
+
+require("network", "cryptography")

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tomli_w
 
 from phalanx.core.errors import RunError
 from phalanx.core.messages import Request
 from phalanx.core.random import Key
-from phalanx.experiment.consortium.join import Contribution
+from phalanx.data.summary import Summary
+from phalanx.experiment.consortium.contribution import Contribution
 from phalanx.privacy.terms import Terms
 from phalanx.protocols.plan import Plan
 from phalanx.protocols.site import Site
@@ -20,8 +20,7 @@ from phalanx.runners.network import wire
 from phalanx.runners.network.audit import Audit, printable
 from phalanx.runners.network.identity import PARTY, Identity, Signer
 from phalanx.runners.network.line import Line
-from phalanx.runners.network.offer import accept, offer_of
-from phalanx.runners.network.party import Welcome
+from phalanx.runners.network.offer import Welcome, accept, offer_of
 from phalanx.runners.network.switchboard import Switchboard
 from phalanx.runners.network.vetting import SCORE_BINS
 
@@ -37,20 +36,35 @@ def disclosure(address: str, identity: Path, contribution: Contribution) -> str:
     else:
         plan = accept(offer, contribution.parts, contribution.device)
         terms = replace(contribution.terms, ledger=None, identity=Signer(member, "", ()))
-        lead = f"The coordinator's plan:\n\n{tomli_w.dumps(offer_of(plan))}"
+        lead = f"The coordinator's plan:\n{_listing(offer_of(plan))}"
     key = Key.from_system()
     holdings = contribution.holdings(plan, key)
     party = np.array([0])
     site = Site(plan, holdings, party, key, terms=terms)
-    summary = site.survey(Request("summarise", 0), party)[0].settings
+    told = site.survey(Request("summarise", 0), party)[0].settings
     paragraphs = [
         lead,
-        f"The data has {holdings.counts[0]:,} training rows. At set-up, this would be sent:",
-        json.dumps(summary, indent=2, ensure_ascii=False),
+        f"The data has {holdings.counts[0]:,} training rows.",
+        *(
+            f"At set-up, this would be sent about the {name} rows:\n{_listing(_filled(summary))}"
+            for name, summaries in told.items()
+            for summary in summaries
+        ),
         *_later(plan, bool(holdings.test)),
-        "Nothing has been sent.",
+        "None of this has been sent.",
     ]
-    lines = "\n\n".join(paragraphs).split("\n")
+    return "\n\n".join(paragraphs)
+
+
+def _filled(summary: dict[str, Any]) -> dict[str, Any]:
+    """A summary without the fields that say nothing, and with an entry for each column."""
+    told = Summary.make(summary).model_dump(exclude_defaults=True)
+    columns = [column for column in told.pop("columns", ()) if column["kind"] != "empty"]
+    return told | {f"column {column.pop('name')}": column for column in columns}
+
+
+def _listing(table: dict[str, Any]) -> str:
+    lines = (f"  {key}: {json.dumps(value, ensure_ascii=False)}" for key, value in table.items())
     return "\n".join(printable(line, len(line)) for line in lines)
 
 
@@ -70,7 +84,7 @@ def _later(plan: Plan, tested: bool) -> list[str]:
     if tested and (privacy is None or not noisy or privacy.public_test):
         evaluated += f"; for the test rows, counts by class and {SCORE_BINS} bins of scores"
     return [
-        f"Then, for automatic settings: {measured}.",
+        f"For automatic settings: {measured}.",
         f"In each of {plan.rounds:,} rounds, to {receiver}: the vectors of {plan.method.label}, "
         f"{form}{', masked' * masked}, and the model's buffers if it has any.",
         f"At each evaluation: {evaluated}.",
@@ -79,7 +93,7 @@ def _later(plan: Plan, tested: bool) -> list[str]:
 
 def _fetch_offer(address: str, member: Identity) -> dict[str, Any] | None:
     with closing(Switchboard(member)) as board:
-        line = Line(board, Audit(None), address, {"dry_run": True})
+        line = Line(board, Audit(None), address, {"token": "", "dry_run": True})
         try:
             return Welcome.read(line.receive(redial=False), member.member.name).plan
         except ConnectionError:

@@ -14,6 +14,7 @@ from phalanx.core.memory import nest, unnest
 from phalanx.core.messages import Statement
 from phalanx.core.random import Key
 from phalanx.experiment.checkpoint import Checkpoint
+from phalanx.experiment.consortium.records import load_record
 from phalanx.experiment.consortium.supervision import Supervised
 from phalanx.experiment.file import anchored, overridden, read_experiment, with_value
 from phalanx.experiment.folder import RunFolder
@@ -21,6 +22,7 @@ from phalanx.experiment.result import Result
 from phalanx.experiment.schema import Experiment
 from phalanx.experiment.training import Options, Row
 from phalanx.runners.network import audit
+from phalanx.runners.network.deadlines import Deadlines
 from phalanx.runners.network.identity import COORDINATOR, Identity
 from phalanx.runners.network.lobby import Lobby
 from phalanx.runners.network.offer import offer_of
@@ -83,7 +85,7 @@ class Server:
         self._record = {
             "run": secrets.token_hex(16),
             "key": (key or Key.from_system()).secret.hex(),
-            "names": names,
+            "parties": names,
         }
         if saved is not None:
             self._record = {name: saved.record[name] for name in self._record}
@@ -93,7 +95,7 @@ class Server:
         self.board = Switchboard(member)
         welcome = {"run": self._record["run"], "plan": offer, "deadline": settings.deadline}
         lobby = Lobby(self.board, audit.Audit(folder.path), names, welcome)
-        self.runner = Network(experiment, settings, lobby, self.defence.least)
+        self.runner = Network(experiment, Deadlines(settings, lobby, self.defence.least))
         self._resumed = saved is not None
         if saved is not None:
             self.runner.set_up = _statements(saved)
@@ -104,26 +106,29 @@ class Server:
             raise
 
     def prepare(self) -> Supervised:
-        runner = self.runner
+        runner, deadlines = self.runner, self.runner.deadlines
         # A resumed run sets up from its record, so it needs the parties only afterwards.
         if not self._resumed:
-            runner.assemble()
+            deadlines.assemble()
+        present = deadlines.present()
         try:
             training = Supervised(self.experiment, runner, self.defence, self.key, self.options)
         except PhalanxError:
             # The cause may quote one party's summary, so the others are not told it.
-            runner.finish({"status": "failed in set-up"}, {})
+            if not self._resumed:
+                runner.finish({"status": "failed in set-up"}, {})
             raise
         runner.setting_up = False
-        if self._resumed:
-            runner.assemble()
-        else:
+        if not self._resumed:
             _recorded(self._record, runner.set_up).save(self.folder, _RECORD)
+        # A party whose file does not fit the encoding gets the time to mend it.
+        if self._resumed or deadlines.present() < present:
+            deadlines.assemble()
         return training
 
     def stop(self) -> None:
         """From any thread: end as Ctrl-C does, with a checkpoint and `KeyboardInterrupt`."""
-        self.runner.interrupted.set()
+        self.runner.deadlines.interrupted.set()
 
     def __enter__(self) -> Self:
         return self
@@ -132,22 +137,9 @@ class Server:
         self.board.close()
 
 
-def load_record(folder: RunFolder, name: str, resume: bool) -> Checkpoint | None:
-    """What a member noted when set-up ended. If it never got that far, the folder is free."""
-    saved = Checkpoint.load(folder, name=name) if resume else None
-    if saved is None:
-        files = {path.name for path in folder.path.iterdir()} if folder.path.is_dir() else None
-        if files is None or files - {audit.NAME}:
-            if resume and files and files - {audit.NAME, "schema.json", "experiment.toml"}:
-                raise InputError(f"{folder.path} holds no run of this member to resume")
-            if not (resume and files):
-                folder.check_unused()
-    return saved
-
-
 def _names(settings: NetworkSettings, member: Identity, saved: Checkpoint | None) -> list[str]:
     """The parties, in the order that numbers them."""
-    known = member.roster.parties if saved is None else saved.record["names"]
+    known = member.roster.parties if saved is None else saved.record["parties"]
     names = list(known if settings.parties is None else settings.parties)
     if saved is not None and names != known:
         raise InputError(f"cannot resume with other parties: the run had {', '.join(known)}")
@@ -159,6 +151,8 @@ def _names(settings: NetworkSettings, member: Identity, saved: Checkpoint | None
             )
     if not names:
         raise InputError("there are no parties; add some with phalanx provision --parties")
+    if (settings.least or 0) > len(names):
+        raise InputError(f"network.least is {settings.least}, but there are {len(names)} parties")
     return names
 
 

@@ -14,7 +14,8 @@ from phalanx.experiment.result import Result
 from phalanx.experiment.schema import Experiment
 from phalanx.experiment.training import Options, Training
 from phalanx.protocols.coordinator import Coordinator
-from phalanx.runners.network.runner import Abandoned, Network
+from phalanx.runners.network.deadlines import Abandoned
+from phalanx.runners.network.runner import Network
 
 _Value = TypeVar("_Value")
 _Mark = tuple[Arrays, Arrays, list[int]]
@@ -32,7 +33,7 @@ class Supervised(Training):
         self._defence = defence
         self.play = partial(self._round, self.play)
         self._start: _Mark | None = None
-        runner.on_waiting = self._checkpoint_start
+        runner.deadlines.on_waiting = self._checkpoint_start
 
     def run(self) -> Result:
         """Train, and send every party the outcome. After an interruption they wait instead."""
@@ -52,9 +53,9 @@ class Supervised(Training):
         return result
 
     def _train(self, interrupted: threading.Event) -> str:
-        if self.runner.interrupted.is_set():
+        if self.runner.deadlines.interrupted.is_set():
             interrupted.set()
-        self.runner.interrupted = interrupted
+        self.runner.deadlines.interrupted = interrupted
         try:
             return super()._train(interrupted)
         except KeyboardInterrupt:

@@ -1,6 +1,7 @@
 """The consortium's certificate authority: issuing, signing on request, and revoking."""
 
 import datetime
+import hashlib
 import ipaddress
 import re
 import secrets
@@ -29,9 +30,10 @@ from phalanx.runners.network.identity import (
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 REQUEST = "request.pem"
+LIFETIME_DAYS = 3650
+"""The authority's own."""
 
 _PEM = serialization.Encoding.PEM
-_AUTHORITY_DAYS = 3650
 _CLOCK_SKEW = datetime.timedelta(days=1)
 
 
@@ -52,11 +54,9 @@ class Authority:
             raise InputError(f"{folder} already exists and is not empty; choose another folder")
         key = ec.generate_private_key(ec.SECP256R1())
         subject = _subject(f"Phalanx {secrets.token_hex(8)}", AUTHORITY)
-        root = _draft(subject, subject, key.public_key(), _AUTHORITY_DAYS).sign(
-            key, hashes.SHA256()
-        )
+        root = _draft(subject, subject, key.public_key(), LIFETIME_DAYS).sign(key, hashes.SHA256())
         write_private(folder / AUTHORITY / ROOT, root.public_bytes(_PEM))
-        Roster().write(folder / AUTHORITY)
+        Roster(parties=[], revoked=[]).write(folder / AUTHORITY)
         _write_key(folder / AUTHORITY, key)
 
     def issue(self, name: str, hosts: Sequence[str] = ()) -> None:
@@ -65,37 +65,22 @@ class Authority:
         self._certify(name, key.public_key(), hosts)
         _write_key(self.folder / name, key)
 
-    def sign(self, path: Path) -> str:
-        """Certify the key of a party's signing request; returns the party's name."""
-        try:
-            request = x509.load_pem_x509_csr(path.read_bytes())
-            key, names = request.public_key(), request.subject.get_attributes_for_oid
-            name = str(names(NameOID.COMMON_NAME)[0].value)
-        except OSError as error:
-            raise InputError(f"{path}: {error.strerror}") from None
-        except (ValueError, IndexError, UnsupportedAlgorithm):
-            raise InputError(f"{path} is not a PEM signing request with a name") from None
-        if not (isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name == "secp256r1"):
-            raise InputError(f"{path} must hold a P-256 key, as provision --request makes")
-        if not request.is_signature_valid:
-            raise InputError(f"{path} was not signed by the key that it holds")
-        # Nothing else is taken from the request, so it cannot claim a role or a host.
-        check_names([name])
-        self.check_vacant([name])
+    def sign(self, name: str, key: ec.EllipticCurvePublicKey) -> None:
+        """Certify a key that its party keeps."""
         self._certify(name, key, ())
-        if (stale := self.folder / name / KEY).exists() and identity.read_key(
-            stale
-        ).public_key() != key:
+        stale = self.folder / name / KEY
+        if stale.exists() and identity.read_key(stale).public_key() != key:
             stale.unlink()
-        return name
 
-    def revoke(self, name: str) -> None:
-        """Revoke a member's certificate. The name may then be provisioned again."""
+    def revoke(self, names: Sequence[str]) -> None:
+        """Revoke members' certificates. Their names may then be provisioned again."""
         known = [*self.roster.parties, COORDINATOR]
-        if name not in known:
-            raise InputError(f"there is no member {name!r}: {suggestion(name, known)}")
-        self.roster.revoked.append(Member.of(identity.read_certificate(self._copy(name))).serial)
-        self.roster.parties = [party for party in self.roster.parties if party != name]
+        for name in names:
+            if name not in known:
+                raise InputError(f"there is no member {name!r}: {suggestion(name, known)}")
+            certificate = identity.read_certificate(self._copy(name))
+            self.roster.revoked.append(Member.of(certificate).serial)
+        self.roster.parties = [party for party in self.roster.parties if party not in names]
         self._publish()
 
     def check_vacant(self, names: Sequence[str]) -> None:
@@ -142,34 +127,8 @@ class Authority:
         return self.home / "issued" / f"{name.lower()}.pem"
 
 
-def provision(
-    folder: str | Path,
-    host: str | Sequence[str] = (),
-    parties: Sequence[str] = (),
-    *,
-    days: float = 365,
-) -> None:
-    """Write an identity folder in `folder` for each party, and for a coordinator at `host`.
-
-    The first call also makes the authority. Later calls add members.
-    """
-    folder, hosts = Path(folder), [host] if isinstance(host, str) else host
-    check_names(parties)
-    host_names(hosts)
-    if not 0 < days <= _AUTHORITY_DAYS:
-        raise InputError(f"certificates may last up to {_AUTHORITY_DAYS} days, not {days:g}")
-    if hosts and not (folder / AUTHORITY).exists():
-        Authority.create(folder)
-    authority = Authority(folder, days)
-    authority.check_vacant([*parties, COORDINATOR] if hosts else parties)
-    if hosts:
-        authority.issue(COORDINATOR, hosts)
-    for name in parties:
-        authority.issue(name)
-
-
 def make_request(folder: Path, name: str) -> Path:
-    """Make a key that stays in `folder / name`, and a signing request to send away."""
+    """Make `folder / name`, with a key that stays there and a signing request to send away."""
     check_names([name])
     home = folder / name
     if (home / KEY).exists():
@@ -178,7 +137,33 @@ def make_request(folder: Path, name: str) -> Path:
     request = x509.CertificateSigningRequestBuilder().subject_name(_subject(name, PARTY))
     _write_key(home, key)
     write_private(home / REQUEST, request.sign(key, hashes.SHA256()).public_bytes(_PEM))
-    return home / REQUEST
+    return home
+
+
+def read_request(path: Path) -> tuple[str, ec.EllipticCurvePublicKey]:
+    """A request's name and key. Nothing else is taken, so it cannot claim a role or a host."""
+    try:
+        request = x509.load_pem_x509_csr(identity.read_small(path))
+        key, names = request.public_key(), request.subject.get_attributes_for_oid
+        name = str(names(NameOID.COMMON_NAME)[0].value)
+    except InputError:
+        raise
+    except (ValueError, IndexError, UnsupportedAlgorithm, x509.InvalidVersion):
+        raise InputError(f"{path} is not a PEM signing request with a name") from None
+    if not (isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name == "secp256r1"):
+        raise InputError(f"{path} must hold a P-256 key, as provision --request makes")
+    if not request.is_signature_valid:
+        raise InputError(f"{path} was not signed by the key that it holds")
+    return name, key
+
+
+def fingerprint(home: Path) -> str:
+    """Of the key in an identity folder, for two people to compare over the telephone."""
+    certified = (home / CERTIFICATE).exists()
+    holder = identity.read_certificate(home / CERTIFICATE) if certified else None
+    key = (holder or identity.read_key(home / KEY)).public_key()
+    form = serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
+    return hashlib.sha256(key.public_bytes(*form)).digest()[:16].hex("-", 2)
 
 
 def check_names(names: Sequence[str]) -> None:
@@ -243,3 +228,9 @@ def _draft(
 def _write_key(folder: Path, key: ec.EllipticCurvePrivateKey) -> None:
     plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     write_private(folder / KEY, key.private_bytes(_PEM, *plain))
+
+
+def provision(*arguments, **options):
+    from phalanx.experiment.consortium.provision import provision
+
+    return provision(*arguments, **options)

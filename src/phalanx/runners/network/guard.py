@@ -33,11 +33,13 @@ class Guard:
         if request.name != "start" or hasattr(site, "protocol"):
             return
         check_no_code(request.settings)
+        # The server's step is the coordinator's own affair. Under privacy, the default batch
+        # follows from the noisy row counts.
+        free = {"server", "batch_size"} if site.plan.privacy else {"server"}
         for section, changes in request.settings.items():
             part = getattr(site.plan, section, None)
             if isinstance(part, Settings) and isinstance(changes, dict):
-                # Under privacy the default batch follows from the noisy row counts.
-                for key in changes.keys() - ({"batch_size"} if site.plan.privacy else set()):
+                for key in changes.keys() - free:
                     if getattr(part, key, None) not in (None, "auto", "theory"):
                         raise wire.WireError(
                             f"it changed {section}.{key} after the plan was agreed"
@@ -77,7 +79,7 @@ class Guard:
             if wanted is not None and (array.shape, array.dtype) != wanted:
                 raise wire.WireError(
                     f"its {name!r} is {array.dtype} of shape {array.shape}, but this party's "
-                    f"model needs {wanted[1]} of shape {wanted[0]}"
+                    f"model needs {wanted[1]} of shape {wanted[0]}; do both have the same model?"
                 )
 
     @staticmethod

@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 COORDINATOR, PARTY, AUTHORITY = "coordinator", "party", "authority"
 KEY, CERTIFICATE, ROOT, ROSTER = "key.pem", "certificate.pem", "authority.pem", "consortium.json"
 
+_LARGEST_FILE = 4 * 2**20
 _ECDSA = ec.ECDSA(hashes.SHA256())
 
 
@@ -28,16 +29,16 @@ class Roster(BaseModel):
     """The content of `consortium.json`."""
 
     format_version: int = FORMAT_VERSION
-    parties: list[str] = []
+    parties: list[str]
     """Those in good standing, in the order in which they were provisioned."""
-    revoked: list[str] = []
+    revoked: list[str]
     """Serial numbers of certificates, in hexadecimal."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / ROSTER
         try:
-            roster = cls.model_validate_json(_read(path).decode("utf-8-sig"))
+            roster = cls.model_validate_json(read_small(path).decode("utf-8-sig"))
         except (ValidationError, UnicodeDecodeError):
             raise InputError(f"{path} is damaged; copy it again from the authority") from None
         if roster.format_version > FORMAT_VERSION:
@@ -179,15 +180,15 @@ class Signer:
 
 
 def read_certificate(path: Path) -> x509.Certificate:
-    content = _read(path)
+    content = read_small(path)
     try:
         return x509.load_pem_x509_certificate(content)
-    except ValueError:
+    except (ValueError, x509.InvalidVersion):
         raise InputError(f"{path} is not a PEM certificate") from None
 
 
 def read_key(path: Path) -> ec.EllipticCurvePrivateKey:
-    content = _read(path)
+    content = read_small(path)
     if os.name == "posix" and path.stat().st_mode & 0o077:
         raise InputError(f"{path} can be read by other users; run: chmod 600 {path}")
     try:
@@ -210,11 +211,16 @@ def write_private(path: Path, content: bytes) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _read(path: Path) -> bytes:
+def read_small(path: Path) -> bytes:
+    """A certificate, key, request or roster."""
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_FILE + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
+    if len(content) > _LARGEST_FILE:
+        raise InputError(f"{path} is above the limit of {_LARGEST_FILE // 2**20} MiB")
+    return content
 
 
 def _der(certificate: x509.Certificate) -> bytes:

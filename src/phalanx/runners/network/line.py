@@ -1,6 +1,5 @@
 """A party's line to its coordinator, which it dials again for as long as it takes."""
 
-import secrets
 import ssl
 import threading
 from collections import deque
@@ -17,8 +16,6 @@ from phalanx.runners.network.switchboard import TICK, Switchboard, parse_address
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _MOST_QUEUED = 10_000
-_REFUSALS = ("certificate", "unknown ca")
-"""Words of the TLS alerts by which a coordinator turns a certificate down."""
 
 
 class Line:
@@ -35,8 +32,7 @@ class Line:
         self.notices: Callable[[wire.Message], None] = lambda message: None
         """Takes word of the neighbours at once, even in the middle of a round."""
         self.link: Link | None = None
-        process = secrets.token_hex(16)
-        self._hello = {"kind": "hello", "version": wire.VERSION, "process": process, **hello}
+        self._hello = {"kind": "hello", "version": wire.VERSION, **hello}
         self._queue: deque[wire.Message] = deque()
         self._welcomed = False
         self._pause = 0.0
@@ -104,7 +100,7 @@ class Line:
             # Once the run is known to be real, an impostor must not be able to end it.
             if not self._welcomed:
                 raise InputError(f"{self.address} is not this consortium's coordinator: {reason}")
-        elif link.peer is not None and any(word in reason for word in _REFUSALS):
+        elif link.peer is not None and "certificate" in reason:  # a TLS alert about ours
             raise InputError(f"the coordinator refused this party: {reason}")
         self._queue = deque(m for m in self._queue if m.kind in ("save", "finish", "refusal"))
         self.audit.note("lost the coordinator", reason=f"{reason}; dialling again")

@@ -14,6 +14,13 @@ _AGAIN = (ssl.SSLWantReadError, ssl.SSLWantWriteError)
 # The kernel sends and answers these probes, so a long local step cannot trip them. A dead path
 # is noticed within half a minute.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
+_MOST_UNSENT = 10_000
+_ALERTS = {
+    "TLSV1_ALERT_UNKNOWN_CA": "its certificate and ours are from different authorities",
+    "PEER_DID_NOT_RETURN_A_CERTIFICATE": "no certificate",
+    "WRONG_VERSION_NUMBER": "it does not speak TLS",
+    "HTTP_REQUEST": "it does not speak TLS",
+}
 
 
 class Link:
@@ -30,7 +37,7 @@ class Link:
         self.allowance = wire.Allowance()
         self.closed = False
         self.failure: Exception | None = None
-        self.sent = self.received = 0
+        self.queued = self.sent = self.received = 0
         self.wants_write = False
         self._vet = vet
         self._outbox: deque[memoryview] = deque()
@@ -44,10 +51,13 @@ class Link:
     @property
     def backlog(self) -> int:
         """The bytes that are still to be sent."""
-        return sum(map(len, self._outbox))
+        return self.queued - self.sent
 
     def send(self, frames: wire.Frames) -> None:
+        if len(self._outbox) > _MOST_UNSENT:
+            raise ConnectionAbortedError("it does not read what it is sent")
         self._outbox.extend(map(memoryview, frames))
+        self.queued += sum(map(len, frames))
         if self.peer is not None:
             self._flush()
 
@@ -117,5 +127,6 @@ def explain(failure: Exception | None) -> str:
         foreign = failure.verify_code in (7, 18, 19, 20, 21)  # OpenSSL's X509_V_ERR_ numbers
         return "a certificate from another authority" if foreign else failure.verify_message
     if isinstance(failure, ssl.SSLError):
-        return (getattr(failure, "reason", None) or "TLS failed").lower().replace("_", " ")
+        reason: str = getattr(failure, "reason", None) or "TLS_FAILED"
+        return _ALERTS.get(reason) or reason.lower().replace("_", " ")
     return str(getattr(failure, "strerror", None) or failure)

@@ -2,63 +2,17 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from phalanx.core.errors import InputError
-from phalanx.core.messages import Arrays
 from phalanx.runners.network import wire
 from phalanx.runners.network.audit import Audit
 from phalanx.runners.network.identity import PARTY
 from phalanx.runners.network.link import Link, explain
+from phalanx.runners.network.seats import Question, Seat
 from phalanx.runners.network.switchboard import TICK, Switchboard, format_address, parse_address
 
-
-@dataclass(eq=False, slots=True)
-class Question:
-    """One request on its way to the parties."""
-
-    round: int
-    allowance: wire.Allowance
-    tag: int = 0
-    """Names the state that a party has once it commits its reply. Surveys have none."""
-    layout: wire.Layout | None = None
-    asynchronous: bool = False
-    asked: set[int] = field(default_factory=set)
-    faulty: set[int] = field(default_factory=set)
-
-
-@dataclass(eq=False)
-class Seat:
-    """What the coordinator knows of one party. It outlasts the party's connections."""
-
-    index: int
-    name: str
-    link: Link | None = None
-    process: str = ""
-    """Tells the same process dialling again from a second one."""
-    address: str | None = None
-    """Where its neighbours reach it."""
-    ready: bool = False
-    briefed: int = 0
-    """How many requests of set-up this connection has been sent."""
-    question: Question | None = None
-    """The one question that it has yet to answer."""
-    asked_at: float = 0.0
-    prompt: bool = True
-    held: Arrays = field(default_factory=dict)
-    """The tensors of the last request, which need not be sent again."""
-    tag: int = 0
-    """That of its last acknowledged reply; 0 before any."""
-    saved: int | None = None
-    lost: bool = False
-    """Whether it no longer has the state that `tag` names."""
-    repeated: int | None = None
-    """The last round that was begun again for its sake."""
-    spent: bool = False
-    done: bool = False
-    replies: int = 0
-    seconds: float = 0.0
+_REVOKED = "its certificate has been revoked"
 
 
 class Lobby:
@@ -86,8 +40,9 @@ class Lobby:
         assert seat.link is not None
         seat.question, seat.asked_at = question, time.monotonic()
         seat.link.allowance = question.allowance
-        question.asked.add(seat.index)
+        question.asked[seat.index] = seat.link
         self.board.send(seat.link, frames)
+        seat.asked_by = seat.link.queued
 
     def brief(self, seat: Seat) -> None:
         for frames in self.briefing[seat.briefed :]:
@@ -118,12 +73,15 @@ class Lobby:
     def _hear(self, seat: Seat, link: Link, message: wire.Message) -> Question | None:
         kind, question = message.kind, seat.question
         if kind == "leave":
-            self.board.drop(link, ConnectionAbortedError(message.get("reason", str)))
+            self.board.drop(link, _Left(message.get("reason", str)))
         elif kind == "ready" and not seat.ready:
-            seat.ready = True
+            seat.ready, seat.broke_at = True, None
             self.audit.note("joined", seat.name, link.address)
             self._introduce()
         elif kind in ("reply", "lost", "spent") and question is not None:
+            # A party that answered without reading would make its requests pile up here.
+            if link.sent < seat.asked_by:
+                raise wire.WireError("an answer before the question had reached it")
             seat.question, link.allowance = None, wire.Allowance()
             return question
         else:
@@ -142,14 +100,16 @@ class Lobby:
             return
         assert seat is not None
         welcome = {**self._welcome, "party": seat.index}
-        if hello.header.get("dry_run") is True:
+        if _is_dry_run(hello):
             self._dismiss(link, welcome)
             return
-        address = self._reachable(link, hello.header.get("listen"))
+        token, address = hello.get("token", str), self._reachable(link, hello.header.get("listen"))
         if (old := seat.link) is not None:
-            self.board.drop(old, ConnectionAbortedError("it dialled again"))
+            # Only a process that has been resumed a second time is still there to hear this.
+            self._dismiss(old, {"kind": "refusal", "reason": "it has been resumed elsewhere"})
+            old.failure = ConnectionAbortedError("it dialled again")
             self._closed(old)
-        seat.link, seat.process, seat.address = link, hello.get("process", str), address
+        seat.link, seat.token, seat.address = link, token, address
         seat.briefed, seat.saved, seat.spent = 0, None, False
         self._by_link[link] = seat
         self.send(seat, wire.encode(welcome))
@@ -159,13 +119,13 @@ class Lobby:
     def _refusal(self, link: Link, seat: Seat | None, hello: wire.Message) -> str | None:
         assert link.peer is not None
         if self.board.identity.is_revoked(link.peer):
-            return "its certificate has been revoked"
+            return _REVOKED
         if seat is None:
             return "it is not one of this run's parties"
         if hello.get("version", int) != wire.VERSION:
             return "it speaks another version of the protocol; install the same Phalanx"
         taken = seat.link is not None and not seat.link.closed
-        if taken and seat.process != hello.get("process", str) and "dry_run" not in hello.header:
+        if taken and seat.token != hello.get("token", str) and not _is_dry_run(hello):
             return "a second connection under one name"
         return None
 
@@ -208,8 +168,8 @@ class Lobby:
                 question.faulty.add(seat.index)
         elif not (seat.done or isinstance(link.failure, _Dismissed)):
             self.audit.note("left", seat.name, reason, round)
-        if question is not None and seat.index not in question.faulty:
-            question.asked.discard(seat.index)
+            if seat.ready and not isinstance(link.failure, _Left):
+                seat.broke_at = time.monotonic()
         link.failure = _Dismissed()  # It has been accounted for.
         seat.link, seat.ready, seat.question, seat.held = None, False, None, {}
         self._closed_bytes[0] += link.received
@@ -229,10 +189,16 @@ class Lobby:
             return
         for link, seat in list(self._by_link.items()) if changed else ():
             if link.peer is not None and self.board.identity.is_revoked(link.peer):
-                self.audit.note("cut off", seat.name, "its certificate has been revoked")
-                self._dismiss(
-                    link, {"kind": "refusal", "reason": "its certificate has been revoked"}
-                )
+                self.audit.note("cut off", seat.name, _REVOKED)
+                self._dismiss(link, {"kind": "refusal", "reason": _REVOKED})
+
+
+def _is_dry_run(hello: wire.Message) -> bool:
+    return hello.header.get("dry_run") is True
+
+
+class _Left(Exception):
+    """Closes the link of a party that said why it was going."""
 
 
 class _Dismissed(Exception):

@@ -50,6 +50,7 @@ class Neighbours:
         self._outgoing: dict[int, Link] = {}
         self._incoming: dict[Link, int] = {}
         self._latest: dict[int, dict[str, tuple[int, Tensor]]] = {}
+        self._told: dict[tuple[int, str], int] = {}
         self._lagging: set[int] = set()
         self._redial: dict[tuple[int, str], float] = {}
 
@@ -58,8 +59,12 @@ class Neighbours:
         frames = wire.encode(header, wire.plain({"vector": vectors[0].clone()}))
         for receiver in links.receivers_from(self.party).tolist():
             link = self._link_to(receiver)
-            if link is not None and link.backlog <= _MOST_SWAPS * (vectors.nbytes + 256):
+            # After a redial the coordinator asks again, but a neighbour takes one vector only.
+            if link is None or self._told.get((receiver, name)) == self.tag:
+                continue
+            if link.backlog <= _MOST_SWAPS * (vectors.nbytes + 256):
                 self.board.send(link, frames)
+                self._told[receiver, name] = self.tag
                 self.sent += vectors.nbytes
 
         senders, end = links.senders_to(self.party).tolist(), time.monotonic() + self._patience

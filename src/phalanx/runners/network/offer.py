@@ -3,10 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pydantic import Field, NonNegativeInt, PositiveFloat
+
 from phalanx.core.code import is_reference
 from phalanx.core.errors import InputError
-from phalanx.core.parts import Part
+from phalanx.core.parts import Part, Trait
+from phalanx.core.settings import Settings
 from phalanx.protocols.plan import Plan
+from phalanx.runners.network import wire
+from phalanx.runners.network.authority import check_names
 
 CUSTOM = "custom"
 """Stands for a part whose code each party must name for itself."""
@@ -15,8 +20,31 @@ _PATHS = {"data": ("train", "test", "party")}
 _SIMULATED = ("split", "alpha")
 
 
+class Welcome(Settings):
+    """What a coordinator says first on every connection."""
+
+    kind: str
+    run: str = Field(pattern="^[0-9a-f]{32}$")
+    party: NonNegativeInt
+    names: tuple[str, ...]
+    deadline: PositiveFloat
+    plan: dict[str, Any]
+
+    @classmethod
+    def read(cls, message: wire.Message, name: str) -> "Welcome":
+        try:
+            welcome = cls(**message.header)
+            check_names(welcome.names)
+        except InputError as error:
+            raise wire.WireError(f"its welcome is not valid: {error}") from None
+        if welcome.names[welcome.party : welcome.party + 1] != (name,):
+            raise wire.WireError("it took this party for another")
+        return welcome
+
+
 def offer_of(plan: Plan) -> dict[str, Any]:
     """What the coordinator sends. It refuses a plan that parties would have to refuse."""
+    _check_method(plan)
     if plan.data.party is not None:
         raise InputError("data.party splits one file, but on a network each party brings its own")
     offer = {k: v for k, v in plan.table().items() if k in Plan.model_fields and k != "device"}
@@ -49,7 +77,9 @@ def accept(offer: Mapping[str, Any], own: Mapping[str, Any], device: str) -> Pla
         else:
             part = _family(section).make(own[section])
             table[section] = part.replace(**options) if options else part
-    return Plan.make(table)
+    plan = Plan.make(table)
+    _check_method(plan)
+    return plan
 
 
 def check_offer(offer: Mapping[str, Any]) -> None:
@@ -75,6 +105,13 @@ def check_no_code(settings: Any) -> None:
     for text in _texts(settings):
         if is_reference(text):
             raise InputError(f"{text!r} names code, which cannot be sent between members")
+
+
+def _check_method(plan: Plan) -> None:
+    if Trait.AUDITS in plan.method.offers():
+        raise InputError(
+            f"{plan.method.label} needs rows that all parties share, so it runs only in simulation"
+        )
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -1,43 +1,21 @@
 """A party on a network: one `Site`, driven by its coordinator's messages."""
 
+import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from pydantic import Field, NonNegativeInt, PositiveFloat
-
-from phalanx.core.errors import BudgetSpent, InputError, PhalanxError, RunError
+from phalanx.core.errors import BudgetSpent, PhalanxError, RunError
 from phalanx.core.messages import Arrays, Request, Statement
 from phalanx.core.messages import Field as ArrayField
-from phalanx.core.settings import Settings
 from phalanx.protocols.site import Site
-from phalanx.runners.network import wire
-from phalanx.runners.network.audit import printable
-from phalanx.runners.network.authority import check_names
+from phalanx.runners.network import vetting, wire
+from phalanx.runners.network.audit import LOGGER, printable
 from phalanx.runners.network.guard import Guard
 from phalanx.runners.network.line import Line
 from phalanx.runners.network.neighbours import Neighbours
+from phalanx.runners.network.offer import Welcome
 
-
-class Welcome(Settings):
-    """What a coordinator says first on every connection."""
-
-    kind: str
-    run: str = Field(pattern="^[0-9a-f]{32}$")
-    party: NonNegativeInt
-    names: tuple[str, ...]
-    deadline: PositiveFloat
-    plan: dict[str, Any]
-
-    @classmethod
-    def read(cls, message: wire.Message, name: str) -> "Welcome":
-        try:
-            welcome = cls(**message.header)
-            check_names(welcome.names)
-        except InputError as error:
-            raise wire.WireError(f"its welcome is not valid: {error}") from None
-        if welcome.names[welcome.party : welcome.party + 1] != (name,):
-            raise wire.WireError("it took this party for another")
-        return welcome
+_PROGRESS_SECONDS = 10.0
 
 
 class Home(Protocol):
@@ -72,6 +50,7 @@ class Party:
         """Names the committed state."""
         self._draft: int | None = None
         """Names the state behind the last reply, until that is acknowledged or passed over."""
+        self._shown_at = time.monotonic()
 
     def run(self) -> wire.Message:
         """Returns the coordinator's last message. However it ends, the state is saved."""
@@ -99,6 +78,9 @@ class Party:
         except PhalanxError:
             # The cause may quote this party's rows or paths, so it stays here.
             self.line.send({"kind": "leave", "reason": "it cannot follow the plan; ask it why"})
+            raise
+        except KeyboardInterrupt:
+            self.line.send({"kind": "leave", "reason": "it was stopped"})
             raise
         finally:
             # The coordinator's last checkpoint has already had a finished run's state saved.
@@ -142,6 +124,7 @@ class Party:
         if self._guard.started:
             self._start(self._welcome)
         if message.get("reply", bool):
+            vetting.check_size(self._set_up[position][1])
             self._state(self._set_up[position][1])
 
     def _start(self, welcome: Welcome) -> None:
@@ -153,6 +136,8 @@ class Party:
                 {k: ArrayField(v.shape, v.dtype) for k, v in arrays.items() if v is not None}
             )
             self.home.begin(welcome, site)
+            plan = f"{site.plan.rounds:,} rounds of {site.plan.method.label}"
+            self.line.audit.note("agreed a plan", reason=plan)
             if site.schema.notes:
                 self.line.audit.note("agreed an encoding", reason=" ".join(site.schema.notes))
         self.line.allow(Guard.allowance(self._model, len(welcome.names)))
@@ -189,6 +174,9 @@ class Party:
         request = self._checked(message)
         self._align(message.get("tag", int))
         self._state(self._carry_out(self.site.survey, request))
+        if time.monotonic() - self._shown_at > _PROGRESS_SECONDS:
+            self._shown_at = time.monotonic()
+            LOGGER.info("round %s of %s", request.round, self.site.plan.rounds)
 
     def _state(self, statements: list[Statement]) -> None:
         statement = statements[0] if statements else Statement(self.site.hosted)

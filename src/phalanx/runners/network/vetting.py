@@ -1,7 +1,8 @@
 """Checking what parties say in surveys, so that a liar cannot crash or falsely stop a run."""
 
+import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _SMALL_BYTES = 16 * limits.CLASSES + 2**20
 _OUTLIER = 100
 """A loss or gradient is not believed if it is this many times what enough others vouch for."""
 _LARGEST_COUNT = 2.0**50
+_OWN_METRIC, _MOST_OWN_METRICS = re.compile("total_[a-z0-9_]{1,40}"), 16
 _TEST_FORMS = (
     {"rows", "correct"},
     {"rows", "correct", "scores", "positives", "negatives"},
@@ -36,6 +38,15 @@ def allowance(request: Request) -> wire.Allowance:
         return wire.Allowance(SUMMARY_BYTES)
     point = request.arrays.get("point")
     return wire.Allowance(body=_SMALL_BYTES + (0 if point is None else 8 * len(point)))
+
+
+def check_size(statements: Sequence[Statement]) -> None:
+    """A party's own check, so that it learns why it would be cut off."""
+    if any(len(wire.encode({"settings": s.settings})[0]) > SUMMARY_BYTES - 64 for s in statements):
+        raise InputError(
+            f"the summary of these rows is above the limit of {SUMMARY_BYTES // 2**20} MiB; the "
+            'experiment should set data.scale = "none", or declare its encoding'
+        )
 
 
 def vet(
@@ -125,6 +136,10 @@ def _counts(array: Array) -> bool:
 
 
 def _is_tally(arrays: Mapping[str, Array]) -> bool:
+    own = set(filter(_OWN_METRIC.fullmatch, arrays))
+    if len(own) > _MOST_OWN_METRICS or any(arrays[name].ndim for name in own):
+        return False
+    arrays = {name: array for name, array in arrays.items() if name not in own}
     if set(arrays) not in _TEST_FORMS:
         return False
     rows = arrays["rows"]
