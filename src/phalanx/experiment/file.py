@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from phalanx.core import limits
 from phalanx.core.code import is_reference
 from phalanx.core.errors import InputError
 
@@ -22,6 +23,7 @@ def read_experiment(path: Path | None, overrides: Sequence[str] = ()) -> Table:
     table: Table = {}
     if path is not None:
         try:
+            limits.check_file(path, limits.EXPERIMENT_BYTES)
             table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}") from None

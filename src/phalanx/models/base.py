@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from phalanx.core import limits
 from phalanx.core.code import load_reference
 from phalanx.core.errors import InputError
 from phalanx.core.parts import Part, Trait
@@ -41,6 +42,11 @@ class Model(Part):
     @classmethod
     def from_code(cls, reference: str, options: dict[str, Any]) -> "Model":
         return FromFile(reference=reference, arguments=options)
+
+
+def check_weights(count: int) -> None:
+    if count > limits.WEIGHTS:
+        raise InputError(f"the model has {count:,} weights, above the limit of {limits.WEIGHTS:,}")
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 from torch import nn
 
 from phalanx.core.errors import InputError
-from phalanx.models.base import Model
+from phalanx.models.base import Model, check_weights
 
 
 class Logistic(Model):
@@ -19,6 +19,7 @@ class Logistic(Model):
     """Whether to add an intercept. It is never penalised."""
 
     def build(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
+        check_weights(math.prod(shape) * outputs)
         layer = nn.Linear(math.prod(shape), outputs, bias=self.bias)
         for parameter in layer.parameters():
             nn.init.zeros_(parameter)
@@ -46,8 +47,10 @@ class Mlp(Model):
     """Whether layers have biases."""
 
     def build(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
+        sizes = list(pairwise([math.prod(shape), *self.hidden, outputs]))
+        check_weights(sum(map(math.prod, sizes)))
         layers: list[nn.Module] = [nn.Flatten()]
-        for before, after in pairwise([math.prod(shape), *self.hidden, outputs]):
+        for before, after in sizes:
             layers += [nn.Linear(before, after, bias=self.bias), nn.ReLU()]
         return nn.Sequential(*layers[:-1])
 
@@ -66,6 +69,7 @@ class Cnn(Model):
 
     def build(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
         depth, height, width = image = _image_shape(shape)
+        check_weights(sum(map(math.prod, pairwise([depth, *self.channels]))) * self.kernel_size**2)
         layers: list[nn.Module] = [nn.Flatten(), nn.Unflatten(1, image)]
         for channels in self.channels:
             # Small images are padded, so that they outlast the convolutions.

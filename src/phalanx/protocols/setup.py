@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from phalanx.aggregators.defence import Defence
 from phalanx.core import limits
@@ -16,6 +17,7 @@ from phalanx.core.messages import Channel, Request
 from phalanx.core.random import Key, seeded
 from phalanx.core.settings import Settings
 from phalanx.data.schema import Schema, Summary, agree
+from phalanx.models.base import check_weights
 from phalanx.models.flat import FlatModel
 from phalanx.protocols.base import Protocol
 from phalanx.protocols.coordinator import Coordinator
@@ -93,6 +95,7 @@ def build_model(plan: Plan, schema: Schema, seed: int) -> FlatModel:
     """The same starting model for every member that is given the same seed."""
     with seeded(seed):
         module = plan.model.build(schema.shape, plan.objective.outputs(schema))
+        check_weights(sum(p.numel() for p in module.parameters() if not is_lazy(p)))
         return FlatModel(module, schema.shape, plan.torch_dtype, torch.device(plan.device))
 
 
