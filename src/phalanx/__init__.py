@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from phalanx.experiment.advice import advise
     from phalanx.experiment.api import train
     from phalanx.experiment.consortium.join import join
+    from phalanx.experiment.consortium.provision import provision
     from phalanx.experiment.consortium.serve import serve
     from phalanx.experiment.predictor import Predictor, load
     from phalanx.experiment.reports import write_report
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from phalanx.experiment.simulate import run
     from phalanx.experiment.sweeps.run import sweep
     from phalanx.runners.cluster.connection import Cluster
-    from phalanx.runners.network.authority import provision
 
 __all__ = [
     "Cluster",
@@ -48,7 +48,7 @@ _HOMES = {
     "load": "phalanx.experiment.predictor",
     "advise": "phalanx.experiment.advice",
     "join": "phalanx.experiment.consortium.join",
-    "provision": "phalanx.runners.network.authority",
+    "provision": "phalanx.experiment.consortium.provision",
     "run": "phalanx.experiment.simulate",
     "serve": "phalanx.experiment.consortium.serve",
     "sweep": "phalanx.experiment.sweeps.run",
