@@ -1,10 +1,15 @@
 """The settings that are crossed with every method. `make docs` runs this to write their table."""
 
+import os
+import random
+
 from phalanx import InputError
 from phalanx.experiment.catalogue import FAMILIES
 from phalanx.experiment.schema import Experiment
 
 METHODS = list(FAMILIES["methods"].members())
+CROSSINGS = int(os.environ.get("PHALANX_CROSSINGS", 2))
+"""How many cells of the full product to draw for each method."""
 NOISE = {"epsilon": 5.0, "noise_multiplier": 2.0}
 CHOICES = {
     "objective": {name: name for name in FAMILIES["objectives"].members()},
@@ -44,6 +49,14 @@ def accepts(method, **chosen):
     except InputError:
         return False
     return True
+
+
+def crossings(method, axes=tuple(CHOICES)):
+    """A seeded sample of the cells that set several axes, each to something the method takes."""
+    rng = random.Random(method)
+    usable = {a: [name for name in CHOICES[a] if accepts(method, **{a: name})] for a in axes}
+    for _ in range(CROSSINGS):
+        yield {a: rng.choice(names) for a, names in usable.items() if names and rng.random() < 0.75}
 
 
 def accepted(method, axis):

@@ -1,21 +1,17 @@
 """Every cell trains, or is refused beforehand with a reason. None crashes or ignores a setting.
 
 Each method meets every choice of every axis, and a seeded sample of the full product.
-PHALANX_CROSSINGS sets the size of that sample.
+PHALANX_CROSSINGS sets the size of that sample. The runners' tests draw from the same cells.
 """
 
 import math
-import os
-import random
 
 import numpy as np
 import pytest
 
 import phalanx
-from tests.combinations import CHOICES, METHODS, accepts, experiment
+from tests.combinations import CHOICES, METHODS, accepts, crossings, experiment
 from tests.problems import classification, weights
-
-CROSSINGS = int(os.environ.get("PHALANX_CROSSINGS", 3))
 
 
 @pytest.fixture(scope="module")
@@ -47,10 +43,7 @@ def outcome(method, rows, chosen):
 
 def cells(method):
     yield from ({axis: name} for axis in CHOICES for name in CHOICES[axis])
-    rng = random.Random(method)
-    usable = {a: [n for n in CHOICES[a] if accepts(method, **{a: n})] for a in CHOICES}
-    for _ in range(CROSSINGS):
-        yield {a: rng.choice(names) for a, names in usable.items() if names and rng.random() < 0.75}
+    yield from crossings(method)
 
 
 @pytest.mark.parametrize("method", METHODS)

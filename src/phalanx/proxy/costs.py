@@ -76,7 +76,7 @@ class Fit(Settings):
     def centres(self) -> Floats:
         return np.array(self.shapes, float).T
 
-    def trend(self, operator: Operator, shapes: Sequence[Any]) -> Any:
+    def trend(self, operator: Operator, shapes: Any) -> Any:
         """The seconds before correction."""
         return sum(map(math.prod, zip(self.rates, terms(operator, shapes), strict=True)))
 
