@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from phalanx.core import limits
 from phalanx.core.errors import InputError, suggestion
 from phalanx.data.arrays import from_pair
 from phalanx.data.files import open_text, plain_name
@@ -67,6 +68,7 @@ def read_rows(location: str, declared: DataSettings) -> Source | Sheet:
     if location.startswith(BUILTIN):
         return _bundled(location.removeprefix(BUILTIN).replace("_", "-"))
     path = Path(location)
+    limits.check_file(path)
     match declared.format or _format(path, declared):
         case "npz":
             return read_npz(path)
