@@ -140,9 +140,7 @@ def _backward(
         if layer.activation is not None:
             slopes = layer.activation.pull_back(slopes, values[index + 1])
         below = slopes @ layer.weight(before)
-        layer.weight(tail).sub_(slopes.mT @ values[index])
-        if layer.has_bias:
-            layer.bias(tail).sub_(slopes.sum(dim=1))
+        layer.descend(tail, values[index], slopes)
         slopes = below
     if first.activation is not None:
         slopes = first.activation.pull_back(slopes, values[0])
