@@ -138,6 +138,16 @@ def test_replacing_a_certificate_revokes_the_old_one(ids, command, tmp_path):
     ]
 
 
+def test_a_roster_of_format_1_is_read_and_a_later_one_refused(ids):
+    path = ids / "ann/consortium.json"
+    path.write_text('{"format_version": 1, "parties": ["ann", "bob"], "revoked": ["1f"]}')
+    roster = Identity(ids / "ann", "party").roster
+    assert (roster.parties, roster.revoked) == (["ann", "bob"], ["1f"])
+    path.write_text(path.read_text().replace(": 1,", ": 2,"))
+    with pytest.raises(phalanx.InputError, match="newer version"):
+        Identity(ids / "ann", "party")
+
+
 def foreign(ids):
     phalanx.provision(ids.parent / "other", "hub.test")
     shutil.copy(ids.parent / "other/coordinator/authority.pem", ids / "ann")

@@ -228,9 +228,3 @@ def _draft(
 def _write_key(folder: Path, key: ec.EllipticCurvePrivateKey) -> None:
     plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     write_private(folder / KEY, key.private_bytes(_PEM, *plain))
-
-
-def provision(*arguments, **options):
-    from phalanx.experiment.consortium.provision import provision
-
-    return provision(*arguments, **options)
