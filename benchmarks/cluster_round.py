@@ -17,7 +17,7 @@ from benchmarks.harness import print_table, seconds, side_by_side
 # The model, the shape of a row, the parties and the rounds.
 JOBS = {
     "logistic, 123 features": ("logistic", (123,), 5, 200),
-    "CNN, 28 x 28": ("cnn", (1, 28, 28), 20, 3),
+    "CNN, 28 x 28": ("cnn", (1, 28, 28), 20, 6),
 }
 
 

@@ -104,10 +104,11 @@ def every_protocol_gives_the_model_of_one_process():
 
 @on_the_cluster
 def own_code_and_buffers_travel():
-    layers = torch.nn.Linear(6, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1)
+    # Wide enough for the replies to go through Ray's object store.
+    layers = torch.nn.Linear(6, 999), torch.nn.BatchNorm1d(999), torch.nn.Linear(999, 1)
     Path("own.py").write_text(LOSS_THAT_KILLS_ONCE.format(mark="never"))
     own = {"model": torch.nn.Sequential(*layers).double(), "objective": "own.py:loss"}
-    own |= {"method": {"name": "br-sgdm", "lr": 0.05}}
+    own |= {"method": {"name": "br-sgdm", "lr": 0.002}}
     assert_same(train("tables", ray=cluster(), **own), train("tables", **own))
 
 

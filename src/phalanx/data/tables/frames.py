@@ -25,6 +25,8 @@ def read_frame(frame: pandas.DataFrame, declared: DataSettings, origin: str) -> 
                 raise InputError(f"{origin}, row {row}, column {name!r}: the number is infinite")
             columns.append(Cells.of(numbers, None, (), notation))
         else:
-            codes, values = pandas.factorize(series.map(str, na_action="ignore"))
-            columns.append(Cells.of(None, codes, values.tolist(), notation))
+            # Objects may be unhashable; other types are quicker to name once for each value.
+            cells = series.map(str, na_action="ignore") if series.dtype == object else series
+            codes, values = pandas.factorize(cells)
+            columns.append(Cells.of(None, codes, list(map(str, values)), notation))
     return Sheet(origin, names, columns, len(frame), lambda row: f"row {row + 1}", headed)

@@ -19,7 +19,7 @@ class Cluster:
     """A connection to a running Ray cluster. Runs that share one, in turn, share warm workers.
 
     Args:
-        address: `HOST:PORT` of the head node, `ray://HOST:PORT`, or `auto` on one of its nodes.
+        address: `HOST:PORT` of the head node, or `auto` on one of its nodes.
             If this process has already called `ray.init`, that connection is used and left open.
         jobs: The most workers to use. Default: one for each free core, or each free GPU.
     """
@@ -113,5 +113,5 @@ def _check_listening(address: str) -> None:
     if address != "auto":
         parts = urlsplit(address if "://" in address else f"//{address}")
         if not (parts.hostname and parts.port):
-            raise ValueError("expected HOST:PORT, ray://HOST:PORT or auto")
+            raise ValueError("expected HOST:PORT or auto")
         socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()

@@ -3,8 +3,10 @@
 import io
 import pickle
 import sys
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from ray import cloudpickle
 from torch import Tensor
@@ -12,6 +14,8 @@ from torch import Tensor
 from phalanx.compressors import base
 from phalanx.core.code import USER_MODULE
 from phalanx.kernels.jit import Array
+
+_BULK_BYTES = 100_000
 
 
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
@@ -32,12 +36,20 @@ def _tensor(array: Array, on_gpu: bool) -> Tensor:
     return tensor.cuda() if on_gpu else tensor
 
 
-def pack(value: Any) -> bytes:
-    """`value` as it is now, whatever becomes of it later."""
-    buffer = io.BytesIO()
-    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
-    return buffer.getvalue()
+def pack(value: Any, bulk: list[Array] | None = None) -> bytes:
+    """`value` as it is now. Given `bulk`, large arrays go there uncopied, for Ray to carry."""
+
+    def stays_inside(content: pickle.PickleBuffer) -> bool:
+        if bulk is None or content.raw().nbytes < _BULK_BYTES:
+            return True
+        bulk.append(np.frombuffer(content.raw(), np.uint8))
+        return False
+
+    parcel = io.BytesIO()
+    _Pickler(parcel, pickle.HIGHEST_PROTOCOL, stays_inside).dump(value)
+    return parcel.getvalue()
 
 
-def unpack(parcel: bytes) -> Any:
-    return pickle.loads(parcel)
+def unpack(parcel: bytes, bulk: Sequence[Array] = ()) -> Any:
+    # Ray's arrays are read-only.
+    return pickle.loads(parcel, buffers=[array.copy().data for array in bulk])

@@ -56,21 +56,21 @@ class Remote:
 
     def listen(self) -> Question | Done | Exception:
         """Wait for what the group says next."""
-        said: Question | Done | Exception = unpack(self._wait())
+        said: Question | Done | Exception = unpack(*self._wait())
         self._pending = []
         if isinstance(said, Done) and said.memory is not None:
             self._memory, self._journal = said.memory, []
             self._bytes, self._since = 0, time.monotonic()
         return said
 
-    def _wait(self) -> bytes:
+    def _wait(self) -> Any:
         ray = self._cluster.ray
         for _ in range(LIVES):
             try:
                 # One at a time, so that a long replay's answers are not all in memory at once.
                 while len(self._pending) > 1:
                     ray.get(self._pending.pop(0))
-                return bytes(ray.get(self._pending[0]))
+                return ray.get(self._pending[0])
             except ray.exceptions.RayTaskError as error:
                 raise RunError(f"a Ray worker could not take its parties: {error.cause}") from error
             except ray.exceptions.RayError as error:

@@ -1,6 +1,6 @@
 """What runs on a Ray worker: the party half, for a share of the parties."""
 
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from phalanx.core.random import Key
 from phalanx.data.holdings import Holdings
 from phalanx.data.schema import Schema
 from phalanx.data.shares import Shares
-from phalanx.kernels.jit import Indices
+from phalanx.kernels.jit import Array, Indices
 from phalanx.privacy.terms import Terms
 from phalanx.protocols.butterfly.board import Butterfly
 from phalanx.protocols.plan import Plan
@@ -86,6 +86,7 @@ class Group(Site):
             from phalanx.protocols.private.guard import private_oracle  # needs the privacy extra
 
             self.oracle = private_oracle(self.oracle, plan)
+        self._threads = ThreadPoolExecutor()
         self._told: SimpleQueue[Any] = SimpleQueue()
         self._said: SimpleQueue[Question | Done | Exception] = SimpleQueue()
 
@@ -94,7 +95,7 @@ class Group(Site):
         if isinstance(message, Call):
             # A thread can wait in the middle of the party half, which knows nothing of workers.
             self._told = SimpleQueue()
-            threading.Thread(target=self._perform, args=(message,), daemon=True).start()
+            self._threads.submit(self._perform, message)
         else:
             self._told.put(message)
         return self._said.get()
@@ -150,8 +151,9 @@ class Worker:
         self._groups = {key: group for key, group in self._groups.items() if key[0] == name[0]}
         self._groups[name] = Group(unpack(assignment), memory and unpack(memory))
 
-    def hear(self, name: tuple[str, int], message: bytes) -> bytes:
-        return pack(self._groups[name].hear(unpack(message)))
+    def hear(self, name: tuple[str, int], message: bytes) -> tuple[bytes, list[Array]]:
+        bulk: list[Array] = []
+        return pack(self._groups[name].hear(unpack(message)), bulk), bulk
 
 
 def only(shares: Shares, parties: Indices) -> Shares:
