@@ -8,11 +8,12 @@ import pytest
 import torch
 from sklearn.datasets import load_digits
 
+import phalanx
 from benchmarks.plain_loop import Loop, auroc_loss, precision_loss
 from phalanx.experiment.file import table_of
 from phalanx.experiment.sweeps.grid import cells_of
 from tests.nested import held, set_up
-from tests.problems import classification
+from tests.problems import classification, weights
 
 EXAMPLES = Path(__file__).parents[2] / "examples/nested"
 
@@ -75,3 +76,20 @@ def test_adversarial_training_withstands_the_attack_better():
     train, test = ((features[i::2] / 16, labels[i::2]) for i in range(2))
     plain, robust, _ = (row["attacked"] for row in example("adversarial")(0, train, test, 20))
     assert robust > plain
+
+
+def test_a_users_objective_takes_its_settings_from_an_experiment(tmp_path):
+    """With no discount, the values are the least-squares fit of the rewards."""
+    rows = np.random.default_rng(0).normal(size=(200, 2, 3))
+    np.savez(tmp_path / "log.npz", x=rows, y=rows[:, 0] @ [1.0, -2.0, 0.5])
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\n"
+        "def build(): return nn.Sequential(nn.Linear(3, 1, bias=False), nn.Flatten())"
+    )
+    tables = {
+        "data": {"train": str(tmp_path / "log.npz")},
+        "model": {"name": f"{tmp_path}/net.py:build"},
+        "objective": {"name": f"{EXAMPLES}/policy_evaluation.py:BellmanError", "discount": 0},
+    }
+    result = phalanx.run(tables | {"rounds": 15, "eval_every": 15})
+    np.testing.assert_allclose(weights(result), [1, -2, 0.5], atol=0.05)
