@@ -148,6 +148,11 @@ def test_a_roster_of_format_1_is_read_and_a_later_one_refused(ids):
         Identity(ids / "ann", "party")
 
 
+def with_carriage_returns(ids):
+    path = ids / "ann/certificate.pem"
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r"))
+
+
 def foreign(ids):
     phalanx.provision(ids.parent / "other", "hub.test")
     shutil.copy(ids.parent / "other/coordinator/authority.pem", ids / "ann")
@@ -165,6 +170,7 @@ def foreign(ids):
         (lambda ids: (ids / "ann/authority.pem").write_bytes(bytes(2**23)), "above the limit"),
         (lambda ids: shutil.copy(ids / "bob/key.pem", ids / "ann"), "does not belong"),
         (lambda ids: Authority(ids, days=-0.5).issue("ann"), "expired on"),
+        (with_carriage_returns, "copy them unchanged"),
         (foreign, "another authority"),
         (
             lambda ids: shutil.copytree(ids / "coordinator", ids / "ann", dirs_exist_ok=True),

@@ -16,7 +16,7 @@ from phalanx.core.random import Key
 from phalanx.experiment.checkpoint import Checkpoint
 from phalanx.experiment.consortium.records import load_record
 from phalanx.experiment.consortium.supervision import Supervised
-from phalanx.experiment.file import anchored, overridden, read_experiment, with_value
+from phalanx.experiment.file import table_of, with_value
 from phalanx.experiment.folder import RunFolder
 from phalanx.experiment.result import Result
 from phalanx.experiment.schema import Experiment
@@ -53,10 +53,7 @@ def serve(
         key: Replaces the key from the operating system, to repeat a simulation's draws. Whoever
             knows it can foresee them, so it is for tests only.
     """
-    if isinstance(experiment, Mapping):
-        table = overridden(anchored(experiment, Path()), overrides)
-    else:
-        table = read_experiment(Path(experiment), overrides)
+    table = table_of(experiment, overrides)
     options = Options(RunFolder(Path(out)), resume, callback=callback)
     with Server(table, Path(identity), listen, options, key) as server:
         return server.prepare().run()

@@ -99,7 +99,12 @@ class Identity:
         if listening:
             context.num_tickets = 0  # A resumed session would skip the certificate's checks.
         context.load_verify_locations(cadata=_der(self.root))
-        context.load_cert_chain(self.folder / CERTIFICATE, self.folder / KEY)
+        try:
+            context.load_cert_chain(self.folder / CERTIFICATE, self.folder / KEY)
+        except OSError:
+            raise InputError(
+                f"OpenSSL cannot read {CERTIFICATE} or {KEY} in {self.folder}; copy them unchanged"
+            ) from None
         return context
 
     def refresh(self) -> bool:
