@@ -97,7 +97,13 @@ def _keys(items: Sequence[Run] | Sequence[Group]) -> list[str]:
 
 def _shown(value: Any) -> Any:
     if isinstance(value, float):
-        return None if math.isnan(value) else int(value) if value > 1e3 and not value % 1 else value
+        return (
+            None
+            if math.isnan(value)
+            else int(value)
+            if 1e3 < value < 1e15 and not value % 1
+            else value
+        )
     return json.dumps(value) if isinstance(value, list | bool) else value
 
 
@@ -109,8 +115,8 @@ def _figures(comparison: Comparison, metric: str) -> dict[str, Figure]:
 def _caveat(comparison: Comparison) -> str:
     records = {key: group.runs[0].record for key, group in comparison.groups.items()}
     outside = [d for (d, _), r in records.items() if r and not r.summary["within_guarantee"]]
-    names = "; ".join(dict.fromkeys(outside))
-    return f"Attacked by more parties than they tolerate: {names}." if outside else ""
+    names = "all" if set(outside) == set(comparison.defences) else "; ".join(dict.fromkeys(outside))
+    return f"Defences that face more attackers than they tolerate: {names}." if outside else ""
 
 
 def _csv(table: Table) -> bytes:
