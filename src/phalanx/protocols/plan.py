@@ -69,10 +69,14 @@ class Plan(Settings):
         data = DataSettings.make(given.get("data", {}))
         model = Model.make(_named(given.get("model"), "logistic"))
         privacy = Privacy.optional(given.get("privacy"))
-        default = _default_method(given.get("objective"), model.is_linear and privacy is None)
+        compressor = Compressor.make(given.get("compressor", DENSE))
+        compressed = type(compressor) is not Dense
+        # Under compression and attack, the first version's errors add up between full rounds.
+        marina = "byz-vr-marina-2" if compressed else "byz-vr-marina"
+        suits = model.is_linear and privacy is None
+        default = _default_method(given.get("objective"), marina if suits else None)
         method = Method.make(_named(given.get("method"), default))
         objective = Objective.make(_named(given.get("objective"), method.default_objective))
-        compressor = Compressor.make(given.get("compressor", DENSE))
 
         parties = Parties.make(given.get("parties", {}))
         if "count" not in parties.model_fields_set and isinstance(data.train, tuple):
@@ -98,7 +102,7 @@ class Plan(Settings):
             "objective": objective,
             "method": method,
             "aggregator": aggregator,
-            "compressor": DENSE if type(compressor) is Dense else compressor,
+            "compressor": compressor if compressed else DENSE,
             "topology": topology,
             "privacy": privacy,
         }
@@ -144,13 +148,13 @@ class Plan(Settings):
         return torch.float64 if self.dtype == "float64" else torch.float32
 
 
-def _default_method(spec: Any, allows_marina: bool) -> str:
-    """For a run that names no method, given its `[objective]` table."""
+def _default_method(spec: Any, preferred: str | None) -> str:
+    """For a run that names none: `preferred`, if the `[objective]` offers it full gradients."""
     if spec is None or (isinstance(spec, Mapping) and "name" not in spec):
         spec = Method.default_objective
     objective = Objective.make(spec)
-    suits = allows_marina and Trait.FULL_GRADIENTS in objective.offers()
-    return "byz-vr-marina" if suits else objective.default_method
+    exact = Trait.FULL_GRADIENTS in objective.offers()
+    return preferred if preferred and exact else objective.default_method
 
 
 def _named(spec: Any, default: str | dict[str, Any]) -> Any:
