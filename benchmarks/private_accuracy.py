@@ -44,8 +44,12 @@ def cells(job, epsilon):
     else:
         settings = {"privacy": {"epsilon": epsilon, "delta": 1e-5}}
     for attack in ATTACKS.values():
-        scores = [score(*job, seed, **settings, **attack) for seed in range(3)]
-        yield f"{np.mean(scores):.3f} ± {np.ptp(scores) / 2:.3f}"
+        try:
+            scores = [score(*job, seed, **settings, **attack) for seed in range(3)]
+        except phalanx.DivergenceError:
+            yield "diverges"
+        else:
+            yield f"{np.mean(scores):.3f} ± {np.ptp(scores) / 2:.3f}"
 
 
 def main():
