@@ -13,11 +13,13 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import phalanx
 from phalanx import InputError
+from tests.combinations import METHODS, accepts, crossings, experiment
 from tests.problems import classification
 from tests.sandbox import leave, run_sandboxed
 
@@ -81,6 +83,11 @@ def worker_ids():
     return cluster().ray.get(calls)
 
 
+def kill_a_worker(row):
+    if row["round"] == 8:
+        os.kill(worker_ids()[0], signal.SIGKILL)
+
+
 @on_the_cluster
 def a_sweep_survives_a_killed_worker():
     Path("own.py").write_text(LOSS_THAT_KILLS_ONCE.format(mark=str(Path("killed").resolve())))
@@ -103,6 +110,18 @@ def every_protocol_gives_the_model_of_one_process():
 
 
 @on_the_cluster
+def crossed_settings_give_the_model_of_one_process():
+    [(features, labels)] = classification(parties=1, rows=660, features=30)
+    np.savez("rows.npz", x=features, y=labels)
+    for method in METHODS[::5]:
+        chosen = next(crossings(method, ("objective", "aggregator", "compressor", "clock")))
+        if accepts(method, **chosen):
+            print(method, chosen, file=sys.stderr)
+            table = experiment(method, **chosen)
+            assert_same(phalanx.run(table, ray=cluster()), phalanx.run(table))
+
+
+@on_the_cluster
 def own_code_and_buffers_travel():
     # Wide enough for the replies to go through Ray's object store.
     layers = torch.nn.Linear(6, 999), torch.nn.BatchNorm1d(999), torch.nn.Linear(999, 1)
@@ -113,12 +132,12 @@ def own_code_and_buffers_travel():
 
 
 @on_the_cluster
-def workers_add_the_privacy_noise():
+def workers_add_privacy_noise_and_may_be_lost():
     declared = {"features": 6, "classes": [0, 1]}
     private = {"privacy": {"epsilon": 3, "delta": 1e-5, "rows": 60}, "data": declared}
     first, second, local = (
-        phalanx.train("logistic", SHARES, rounds=5, ray=ray, **private)
-        for ray in (cluster(), cluster(), None)
+        phalanx.train("logistic", SHARES, rounds=12, ray=ray, callback=callback, **private)
+        for ray, callback in ((cluster(), None), (cluster(), kill_a_worker), (None, None))
     )
     assert not torch.allclose(first.model.weight, second.model.weight)
     assert first.summary["final"]["epsilon"] == local.summary["final"]["epsilon"]
@@ -128,13 +147,9 @@ def workers_add_the_privacy_noise():
 def a_run_survives_a_killed_worker():
     from phalanx.runners.cluster import remote
 
-    def kill(row):
-        if row["round"] == 8:
-            os.kill(before[0], signal.SIGKILL)
-
     remote._JOURNAL_BYTES = 2000  # so that the new worker needs both a copy and the journal
     undisturbed, before = train("gossip", ray=cluster()), worker_ids()
-    disturbed = train("gossip", ray=cluster(), callback=kill)
+    disturbed = train("gossip", ray=cluster(), callback=kill_a_worker)
     assert worker_ids()[0] != before[0]
     assert torch.equal(disturbed.model.weight, undisturbed.model.weight)
 
