@@ -53,8 +53,10 @@ def objective_at(coordinator: Coordinator, point: Tensor) -> tuple[float, Tensor
 
 def _mean(statements: Sequence[Statement], name: str) -> Tensor:
     parties = sum(len(statement.parties) for statement in statements)
-    parts = [s.arrays[name].double() * (len(s.parties) / parties) for s in statements]
-    return torch.stack(parts).sum(dim=0)
+    total = torch.zeros_like(statements[0].arrays[name], dtype=torch.float64)
+    for statement in statements:  # in place: a gradient may take hundreds of megabytes
+        total.add_(statement.arrays[name], alpha=len(statement.parties) / parties)
+    return total
 
 
 def test_statements(
