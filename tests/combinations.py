@@ -16,7 +16,7 @@ CHOICES = {
     "aggregator": {name: name for name in FAMILIES["aggregators"].members()},
     "compressor": {name: name for name in FAMILIES["compressors"].members() if name != "none"},
     "privacy": {
-        "record": {**NOISE, "unit": "record"},
+        "record": {**NOISE, "unit": "record", "rows": 60},
         "party": {**NOISE, "unit": "party"},
         "masking": {"secure_aggregation": True},
     },
