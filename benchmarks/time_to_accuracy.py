@@ -3,7 +3,7 @@
     python -m benchmarks.time_to_accuracy FOLDER RUNS [attacks | METHOD ...]
 
 FOLDER holds Fashion-MNIST's four idx files. Each run's curve is saved in the folder RUNS, and is
-not run again. All of it takes about a quarter of an hour of one core.
+not run again. All of it takes about ten minutes of one core.
 """
 
 import hashlib
