@@ -116,6 +116,8 @@ def _theory(training: Training, target: float) -> dict[str, Any]:
     offered = plan.objective.offers()
     if Trait.FULL_GRADIENTS not in offered or Trait.SADDLE in offered:
         return {"obstacle": f"{plan.objective.label} is not a mean loss over rows"}
+    if plan.privacy is not None:
+        return {"obstacle": "they do not cover the clipping, noise or masks of [privacy]"}
     oracle, start = runner.site.oracle, coordinator.state["point"]
     if (buffers := coordinator.state.get("buffers")) is not None:
         oracle.load_buffers(buffers, runner.honest)
