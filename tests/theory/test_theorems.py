@@ -171,7 +171,8 @@ def test_the_error_stays_under_both_bounds(apart, attack, compressor):
         "attack": attack,
         "compressor": compressor,
     }
-    probe = training_of(parties, method={"lr": "theory", "batch_size": 4}, **table)
+    asked = {"name": "byz-vr-marina", "lr": "theory", "batch_size": 4}
+    probe = training_of(parties, method=asked, **table)
     method = probe.experiment.method
     setting = method.setting(probe.experiment, probe.agreement.facts)
     bounds, gap = theorems.MarinaBounds(setting, method.p, 4), best @ hessian @ best / 2
@@ -229,7 +230,8 @@ def test_each_theoretical_step_size_descends_on_a_nonconvex_loss(name, table):
     [
         ({"method": {"name": "br-sgdm", "lr": "theory"}}, "one of .*byz-vr-marina"),
         ({"method": {"lr": "theory"}, "aggregator": "centered-clipping"}, "known robustness"),
-        ({"method": {"name": "byrd-saga", "lr": "theory"}}, "bucket_size = 1"),
+        ({"method": {"name": "byrd-saga", "lr": "theory"}, "aggregator": "median"}, "is for geom"),
+        ({"method": {"name": "byrd-saga", "lr": "theory"}}, "objective.l2"),
     ],
 )
 def test_theory_is_refused_where_there_is_none(table, message):
