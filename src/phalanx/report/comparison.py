@@ -199,7 +199,7 @@ def _dress(axes: Axes, title: str, xlabel: str, ylabel: str) -> None:
     # Fixed positions spare Matplotlib from measuring every label, which is most of its time.
     axes.set_title(title, size=10, y=1.0, parse_math=False)
     axes.set_xlabel(xlabel, size=9)
-    axes.xaxis.set_label_coords(0.5, -0.16)
+    axes.xaxis.set_label_coords(0.5, -0.3 / axes.bbox.height * axes.figure.dpi)
     axes.set_ylabel(ylabel, size=9, parse_math=False)
     axes.yaxis.set_label_coords(-0.58 / axes.bbox.width * axes.figure.dpi, 0.5)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
