@@ -118,3 +118,13 @@ def test_a_folder_of_every_format_version_still_opens(command, tmp_path, stored)
     torch.testing.assert_close(
         safetensors.torch.load_file(folder / "model.safetensors"), dict(whole)
     )
+
+
+def test_a_callback_that_raises_loses_nothing(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        phalanx.run(IRIS, out=tmp_path, callback=lambda row: 1 / (row["round"] - 7))
+    assert json.loads((tmp_path / "summary.json").read_text())["rounds"] == 7
+    seen = []
+    resumed = phalanx.run(IRIS, out=tmp_path, resume=True, callback=seen.append)
+    assert seen[0]["round"] == 7
+    assert torch.equal(weights(resumed), weights(phalanx.run(IRIS)))

@@ -147,3 +147,47 @@ def test_built_in_networks_learn_digits_at_default_settings(model):
 def test_a_model_that_does_not_fit_is_refused(model, settings, message):
     with pytest.raises(phalanx.InputError, match=message):
         phalanx.train(model, classification(classes=3), **settings)
+
+
+def test_batch_norm_frozen_in_evaluation_mode_keeps_its_statistics():
+    model = normalised()
+    model[0].eval().requires_grad_(False).running_mean.fill_(0.5)
+    trained = phalanx.train(model, classification(), rounds=5).model
+    torch.testing.assert_close(trained[0].state_dict(), model[0].state_dict())
+    assert not torch.equal(trained[1].weight, model[1].weight)
+
+
+def test_a_token_model_need_not_start_with_its_embedding():
+    class Positional(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.positions = nn.Parameter(torch.zeros(3, 2))
+            self.embedding = nn.Embedding(5, 2)
+
+        def forward(self, tokens):
+            return (self.embedding(tokens) + self.positions)[:, 0]
+
+    tokens = np.random.default_rng(0).integers(5, size=(50, 3))
+    rows = tokens, tokens[:, 0] % 2
+    result = phalanx.train(Positional(), [rows] * 3, method={"lr": 1.0}, test=rows, rounds=100)
+    assert result.summary["final"]["test_accuracy"] == 1
+
+
+def test_a_loss_with_class_weights_is_left_as_it_was():
+    loss = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 9.0]))
+    shares = classification()
+    plain, tilted = (
+        phalanx.train(nn.Linear(6, 2), shares, loss=each, rounds=200).model.bias.diff()
+        for each in (nn.CrossEntropyLoss(), loss)
+    )
+    assert tilted > plain + 0.5
+    assert loss.weight.dtype == torch.float32
+
+
+def test_a_squeezed_output_takes_whole_labels():
+    model = nn.Sequential(nn.Linear(6, 1), nn.Flatten(0))
+    own, usual = (
+        phalanx.train(model, classification(), loss=loss, method={"lr": 0.1}, rounds=5)
+        for loss in (nn.BCEWithLogitsLoss(), None)
+    )
+    torch.testing.assert_close(weights(own), weights(usual))

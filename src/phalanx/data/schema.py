@@ -192,12 +192,24 @@ def _agree_labels(
         classes = in_order(set(map(plain_label, declared.classes)))
     if len(classes) < 2 and (train or declared.classes is not None):
         raise _too_few_classes(classes, commonest(s.label for s in train) if train else None)
+    if not positive and declared.classes is None and _are_amounts(classes, train):
+        raise InputError(
+            f"the label takes {len(classes):,} values, with few rows each; to predict a number, "
+            'set objective.name = "squared-error", or list them in data.classes if they are classes'
+        )
     if positive and classes and len(set(positions(classes, positive) >= 0)) < 2:
         raise InputError(
             f"data.positive ({listed(positive)}) must name some, but not all, of the labels "
             f"({listed(classes)})"
         )
     return {"classes": classes, "positive": positive}
+
+
+def _are_amounts(classes: Sequence[Label], train: Sequence[Summary]) -> bool:
+    """Whether the labels are many rare numbers with gaps between them, unlike class numbers."""
+    numbers = [value for value in classes if not isinstance(value, str)]
+    rare = sum(summary.rows for summary in train) < CROWD * len(numbers)
+    return len(numbers) > 20 and rare and max(numbers) - min(numbers) > 1.25 * len(numbers)
 
 
 def _too_few_classes(classes: Sequence[Label], column: str | None) -> InputError:

@@ -47,7 +47,8 @@ class DataSettings(Settings):
     """Columns to leave out."""
 
     scale: Scale | None = None
-    """How features are scaled. Default: `standard` for tables, otherwise `none`."""
+    """How features are scaled. Default: `standard` for tables, which the bundled sets but
+    `digits` are, and otherwise `none`."""
     classes: tuple[Label | bool, ...] | None = None
     """The label values, if declared rather than learned from the parties."""
     features: int | None = Field(default=None, gt=0, le=limits.FEATURES)

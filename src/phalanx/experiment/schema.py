@@ -55,6 +55,11 @@ class Experiment(Plan):
             # A method that tolerates nobody by default is still attacked when asked.
             stated = "byzantine" in parties.model_fields_set
             attackers = parties.byzantine if stated else a_fifth(parties.count)
+            if not attackers and parties.count < 3:
+                raise InputError(
+                    f"{parties.count} parties have no attacker by default; say how many make the "
+                    f"{attack.label} attack in attack.count"
+                )
         if attackers >= parties.count > parties.byzantine:
             raise InputError(
                 f"attack.count = {attackers} leaves no honest party of {parties.count}"
@@ -82,5 +87,7 @@ class Experiment(Plan):
         text = self.method.guarantee(self) if self.privacy is None else private_guarantee(self)
         if self.attack is None:
             return text
+        if not self.attackers:
+            return f"{text} Nobody attacks, because attack.count is 0."
         outside = ", which is outside the guarantee" if self.attackers > self.tolerated else ""
         return f"{text} Attack: {self.attack.label} by {self.attackers}{outside}."

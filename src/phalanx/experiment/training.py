@@ -8,6 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from phalanx.aggregators.defence import Defence
 from phalanx.core.errors import BudgetSpent, DivergenceError, InputError, RunError
 from phalanx.core.memory import nest, unnest
@@ -162,7 +165,17 @@ class Training:
         first = next((row["loss"] for row in history if "loss" in row), 0)
         if "loss" in row and not abs(row["loss"]) <= _BLOW_UP * max(abs(first), 1):
             raise DivergenceError(f"the loss is {row['loss']:.3g}")
-        return self.options.callback is not None and self.options.callback(dict(row)) is True
+        return self._asks_to_stop(dict(row))
+
+    def _asks_to_stop(self, row: Row) -> bool:
+        try:
+            answer = self.options.callback and self.options.callback(row)
+        except Exception as error:
+            if self.options.folder is not None:
+                self._checkpoint()
+                self._finish("failed", f"the callback raised {type(error).__name__}: {error}")
+            raise
+        return isinstance(answer, bool | np.bool_ | Tensor) and bool(answer)
 
     def _diagnosis(self, cause: DivergenceError) -> str:
         experiment = self.experiment

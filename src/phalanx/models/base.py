@@ -3,7 +3,7 @@
 import copy
 import inspect
 from abc import abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -19,6 +19,8 @@ class Model(Part):
 
     section = "model"
     package = "phalanx.models"
+    default_objective: ClassVar[str] = "cross-entropy"
+    """For a run that names none, unless its method has one of its own."""
 
     @abstractmethod
     def build(self, shape: tuple[int, ...], outputs: int) -> nn.Module:

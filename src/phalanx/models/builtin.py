@@ -31,9 +31,10 @@ class Logistic(Model):
 
 
 class Linear(Logistic):
-    """The same layer as `logistic`, under the name that suits least squares."""
+    """The same layer as `logistic`, with least squares as the default objective."""
 
     name = "linear"
+    default_objective = "squared-error"
 
 
 class Mlp(Model):

@@ -29,11 +29,10 @@ class FlatModel:
         self.is_linear = is_linear(module)
         self.shape = (math.prod(shape),) if self.is_linear else shape
         """The shape in which the module takes one row."""
-        first = next((m for m in module.modules() if list(m.parameters(recurse=False))), None)
-        looks_up = isinstance(first, nn.Embedding | nn.EmbeddingBag)
-        self.input_dtype = torch.int64 if looks_up else dtype
-
-        self.output_shape, self.is_random = self._probe()
+        # Layers that the caller froze in evaluation mode stay so, as when fine-tuning.
+        layers = module.modules() if module.training else ()
+        self._resting = [layer for layer in layers if not layer.training]
+        self.input_dtype, self.output_shape, self.is_random = self._probe()
         self.parameters = {n: p for n, p in module.named_parameters() if p.requires_grad}
         if not self.parameters:
             raise InputError("the model has no trainable weights")
@@ -49,22 +48,36 @@ class FlatModel:
         ]
         self.start_buffers = self.read_buffers() if self._buffer_names else None
 
-    def _probe(self) -> tuple[tuple[int, ...], bool]:
-        """The shape of one row's output, and whether training draws random numbers."""
-        rows = torch.zeros(2, *self.shape, dtype=self.input_dtype, device=self.device)
-        try:
-            with torch.no_grad(), seeded(0, self.device) as generator:
-                outputs = self.module.eval()(rows)
-                before = generator.get_state()
-                copy.deepcopy(self.module).train()(rows)
-                is_random = not torch.equal(before, generator.get_state())
-        except Exception as error:
-            raise InputError(
-                f"the model cannot take rows of shape {self.shape}: {error}"
-            ) from error
-        if not isinstance(outputs, Tensor) or outputs.shape[:1] != (2,):
-            raise InputError("the model must return one tensor, with a row for each input row")
-        return tuple(outputs.shape[1:]), is_random
+    def in_mode(self, training: bool) -> nn.Module:
+        """The module, set to train or to evaluate."""
+        self.module.train(training)
+        for layer in self._resting:
+            layer.training = False
+        return self.module
+
+    def _probe(self) -> tuple[torch.dtype, tuple[int, ...], bool]:
+        """The type of its rows, the shape of one's output, and whether training is random."""
+        owners = [m for m in self.module.modules() if list(m.parameters(recurse=False))]
+        looks_up = [isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in owners]
+        kinds = [self.dtype, torch.int64] if any(looks_up) else [self.dtype]
+        problem = None
+        for kind in kinds[::-1] if any(looks_up[:1]) else kinds:
+            rows = torch.zeros(2, *self.shape, dtype=kind, device=self.device)
+            try:
+                with torch.no_grad(), seeded(0, self.device) as generator:
+                    outputs = self.module.eval()(rows)
+                    before = generator.get_state()
+                    copy.deepcopy(self.in_mode(True))(rows)
+                    is_random = not torch.equal(before, generator.get_state())
+            except Exception as error:
+                problem = problem or error
+                continue
+            if not isinstance(outputs, Tensor) or outputs.shape[:1] != (2,):
+                raise InputError("the model must return one tensor, with a row for each input row")
+            return kind, tuple(outputs.shape[1:]), is_random
+        raise InputError(
+            f"the model cannot take rows of shape {self.shape}: {problem}"
+        ) from problem
 
     def check_batch_size(self, size: int) -> None:
         """Refuse single-row batches for a model that cannot train on them, as with batch norm."""
@@ -72,7 +85,7 @@ class FlatModel:
             row = torch.zeros(1, *self.shape, dtype=self.input_dtype, device=self.device)
             try:
                 with torch.no_grad(), seeded(0, self.device):
-                    copy.deepcopy(self.module).train()(row)
+                    copy.deepcopy(self.in_mode(True))(row)
             except Exception as error:
                 raise InputError(f"the model needs method.batch_size above 1: {error}") from error
 
@@ -90,7 +103,7 @@ class FlatModel:
         if any(isinstance(layer, slow) for layer in self.module.modules()):
             return False
         rows = torch.zeros(2, 2, *self.shape, dtype=self.input_dtype, device=self.device)
-        self.module.train()
+        self.in_mode(True)
         try:
             with warnings.catch_warnings(action="error"):
                 self.mapped(self.split(self.start.expand(2, -1)), rows)

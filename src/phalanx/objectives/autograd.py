@@ -35,7 +35,7 @@ class AutogradOracle(BatchOracle):
 
     def differentiate(self, points: Tensor, batch: Batch, work: Pass, out: Tensor) -> float:
         model, total = self.model, 0.0
-        model.module.train(work.streams is not None)
+        model.in_mode(work.streams is not None)
         width = math.prod(model.shape) + self.copies * points.shape[-1] // work.rows
         for part, inputs in work.slices(width if self.stacks else sys.maxsize):
             stack = points.expand(work.count, -1)[part].detach().requires_grad_()

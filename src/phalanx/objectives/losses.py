@@ -1,14 +1,16 @@
 """Objectives that are a mean loss over rows."""
 
+import copy
 import math
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from phalanx.core.errors import InputError
 from phalanx.core.parts import Trait
@@ -21,6 +23,8 @@ from phalanx.objectives.linear import LinearOracle
 from phalanx.objectives.network import NetworkOracle
 from phalanx.objectives.oracle import Oracle
 from phalanx.objectives.penalty import Penalty
+
+LossFunction = Callable[[Tensor, Tensor], Tensor]
 
 
 class FiniteSum(Objective):
@@ -73,7 +77,7 @@ class CustomLoss(FiniteSum):
 
     task = "raw"
 
-    function: Callable[[Tensor, Tensor], Tensor]
+    function: LossFunction
     reference: str | None = None
 
     def row_loss(self, model: FlatModel, shares: Shares) -> rowloss.RowLoss:
@@ -84,9 +88,12 @@ class CustomLoss(FiniteSum):
         labels = shares.targets(np.array([ends.argmin(), ends.argmax()]))
         outputs = torch.linspace(0.2, 0.7, 2 * math.prod(model.output_shape)).to(model.start)
         outputs = outputs.view(2, *model.output_shape)
-        candidates = [self.function]
-        if model.output_shape == (1,) and labels.ndim == 1:
-            candidates += [self._on_float_labels, self._on_label_column]
+        own = self.function
+        if isinstance(own, nn.Module):  # it may hold class weights
+            own = copy.deepcopy(own).to(model.device, model.dtype)
+        candidates = [own]
+        if math.prod(model.output_shape) == 1 and labels.ndim == 1:
+            candidates += [partial(_on_float_labels, own), partial(_on_label_column, own)]
         usable, problem = [], None
         for function in candidates:
             try:
@@ -106,12 +113,6 @@ class CustomLoss(FiniteSum):
             )
         return rowloss.from_function(usable[0])
 
-    def _on_float_labels(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return self.function(outputs, labels.to(outputs.dtype))
-
-    def _on_label_column(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return self._on_float_labels(outputs, labels[:, None])
-
     @property
     def label(self) -> str:
         name = getattr(self.function, "__name__", type(self.function).__name__)
@@ -119,3 +120,11 @@ class CustomLoss(FiniteSum):
 
     def table(self) -> dict[str, Any]:
         return {k: v for k, v in super().table().items() if k not in ("function", "reference")}
+
+
+def _on_float_labels(loss: LossFunction, outputs: Tensor, labels: Tensor) -> Tensor:
+    return loss(outputs, labels.to(outputs.dtype))
+
+
+def _on_label_column(loss: LossFunction, outputs: Tensor, labels: Tensor) -> Tensor:
+    return _on_float_labels(loss, outputs, labels[:, None])

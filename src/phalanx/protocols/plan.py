@@ -69,6 +69,9 @@ class Plan(Settings):
         data = DataSettings.make(given.get("data", {}))
         model = Model.make(_named(given.get("model"), "logistic"))
         privacy = Privacy.optional(given.get("privacy"))
+        bundled_table = str(data.train).startswith("builtin:") and data.train != "builtin:digits"
+        if bundled_table and data.scale is None and not (privacy and privacy.noisy):
+            data = data.replace(scale="standard")
         compressor = Compressor.make(given.get("compressor", DENSE))
         compressed = type(compressor) is not Dense
         # Under compression and attack, the first version's errors add up between full rounds.
@@ -76,7 +79,9 @@ class Plan(Settings):
         suits = model.is_linear and privacy is None
         default = _default_method(given.get("objective"), marina if suits else None)
         method = Method.make(_named(given.get("method"), default))
-        objective = Objective.make(_named(given.get("objective"), method.default_objective))
+        own = method.default_objective != Method.default_objective
+        usual = method.default_objective if own else model.default_objective
+        objective = Objective.make(_named(given.get("objective"), usual))
 
         parties = Parties.make(given.get("parties", {}))
         if "count" not in parties.model_fields_set and isinstance(data.train, tuple):
@@ -91,8 +96,8 @@ class Plan(Settings):
             parties = parties.replace(byzantine=min(a_fifth(heard), most))
         topology = None
         if "topology" in given or Trait.NEIGHBOURS in method.offers():
-            usual = "complete" if aggregator.robust and parties.byzantine else "ring"
-            topology = Topology.make(_named(given.get("topology"), usual))
+            graph = "complete" if aggregator.robust and parties.byzantine else "ring"
+            topology = Topology.make(_named(given.get("topology"), graph))
         return {
             "dtype": model.default_dtype,
             **given,
