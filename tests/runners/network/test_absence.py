@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import phalanx
+from phalanx.experiment.checkpoint import Checkpoint
+from phalanx.experiment.folder import RunFolder
 from tests.consortium import NAMES, PATIENCE, events, until
 from tests.problems import classification, weights
 
@@ -153,6 +155,10 @@ def test_a_broken_connection_is_dialled_again_and_nothing_is_missed(consortium, 
     assert len(consortium.events("joined", "bob")) == 4
 
 
+def saved_round(consortium):
+    return int(Checkpoint.load(RunFolder(consortium.out)).arrays["coordinator/clock/round"])
+
+
 def test_a_partition_that_heals(consortium, relay):
     consortium.keep_serving(ROBUST | {key: MIRRORED[key] for key in ("method", "compressor")})
     relays = {name: relay() for name in NAMES[2:]}
@@ -163,11 +169,11 @@ def test_a_partition_that_heals(consortium, relay):
     relays["eve"].broken = True
     consortium.logged("missing", "eve")
     consortium.advance()
-    assert not (consortium.out / "checkpoint.safetensors").exists()
+    assert saved_round(consortium) == 0
 
     relays["cy"].broken = relays["dee"].broken = True
     stalled = consortium.logged("waiting", reason="2 replied, and 3 are needed")["round"]
-    until((consortium.out / "checkpoint.safetensors").exists)
+    until(lambda: saved_round(consortium) == stalled)
     assert consortium.training.coordinator.round == stalled
 
     for each in relays.values():

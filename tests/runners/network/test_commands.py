@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import signal
+import tomllib
 from functools import partial
 from pathlib import Path
 
@@ -177,3 +178,27 @@ def test_a_finished_run_can_be_made_longer_but_not_changed(consortium):
     consortium.join_all(SHARES[:3], resume=True)
     simulated = phalanx.train("logistic", SHARES[:3], rounds=9, **table)
     torch.testing.assert_close(weights(consortium.result()), weights(simulated))
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        {},
+        {
+            "data": {"features": 6, "classes": [0, 1]},
+            "privacy": {"unit": "record", "epsilon": 3.0},
+        },
+    ],
+    ids=["plain", "private"],
+)
+def test_a_run_resumes_from_its_own_resolved_experiment(consortium, table):
+    """The parties stay up throughout, and would leave if the plan seemed to have changed."""
+    table = table | {"rounds": 8, "eval_every": 4}
+    first = consortium.serve(
+        table, 3, callback=lambda row: row["round"] and consortium.server.stop()
+    )
+    consortium.join_all(SHARES[:3])
+    assert isinstance(first.exception(PATIENCE), KeyboardInterrupt)
+    consortium.serve(tomllib.loads((consortium.out / "experiment.toml").read_text()), 3, True)
+    for party in consortium.parties.values():
+        assert party.result(PATIENCE).summary["rounds"] == 8

@@ -26,7 +26,7 @@ from phalanx.runners.network.deadlines import Deadlines
 from phalanx.runners.network.identity import COORDINATOR, Identity
 from phalanx.runners.network.lobby import Lobby
 from phalanx.runners.network.offer import offer_of
-from phalanx.runners.network.runner import Network
+from phalanx.runners.network.runner import Network, Survey
 from phalanx.runners.network.settings import NetworkSettings
 from phalanx.runners.network.switchboard import Switchboard
 
@@ -78,24 +78,27 @@ class Server:
         settings = NetworkSettings.make(table.get("network") or {})
         names = _names(settings, member, saved)
         self.experiment = experiment = _experiment(table, names)
-        offer = offer_of(experiment)
-        self._record = {
+        self._record: dict[str, Any] = {
             "run": secrets.token_hex(16),
             "key": (key or Key.from_system()).secret.hex(),
             "parties": names,
+            "offer": offer_of(experiment),
         }
         if saved is not None:
             self._record = {name: saved.record[name] for name in self._record}
-        self.key = Key(bytes.fromhex(str(self._record["key"])))
+        self.key = Key(bytes.fromhex(self._record["key"]))
         self.defence = Defence(experiment.aggregator, experiment.parties.byzantine, self.key)
 
         self.board = Switchboard(member)
+        # A resumed run repeats its first offer, though `experiment` may now have every value filled
+        # in. The checkpoint refuses settings that differ.
+        offer = self._record["offer"] | {"rounds": experiment.rounds}
         welcome = {"run": self._record["run"], "plan": offer, "deadline": settings.deadline}
         lobby = Lobby(self.board, audit.Audit(folder.path), names, welcome)
         self.runner = Network(experiment, Deadlines(settings, lobby, self.defence.least))
         self._resumed = saved is not None
         if saved is not None:
-            self.runner.set_up = _statements(saved)
+            self.runner.set_up = _surveys(saved)
         try:
             self.address = self.board.listen(listen)
         except InputError:
@@ -118,6 +121,7 @@ class Server:
         runner.setting_up = False
         if not self._resumed:
             _recorded(self._record, runner.set_up).save(self.folder, _RECORD)
+            training.checkpoint_start()
         # A party whose file does not fit the encoding gets the time to mend it.
         if self._resumed or deadlines.present() < present:
             deadlines.assemble()
@@ -169,21 +173,22 @@ def _experiment(table: Mapping[str, Any], names: Sequence[str]) -> Experiment:
     return experiment.replace(clock=None)
 
 
-def _recorded(record: dict[str, Any], surveys: list[list[Statement]]) -> Checkpoint:
+def _recorded(record: dict[str, Any], surveys: Sequence[Survey]) -> Checkpoint:
     arrays = {
         f"{position}/{s.parties[0]}": s.arrays
-        for position, statements in enumerate(surveys)
+        for position, (_, statements) in enumerate(surveys)
         for s in statements
     }
-    settings = [{int(s.parties[0]): s.settings for s in statements} for statements in surveys]
+    settings = [(asked, {int(s.parties[0]): s.settings for s in told}) for asked, told in surveys]
     return Checkpoint(nest(**arrays), {**record, "surveys": settings})
 
 
-def _statements(saved: Checkpoint) -> list[list[Statement]]:
+def _surveys(saved: Checkpoint) -> list[Survey]:
+    def statement(position: int, party: str, settings: dict[str, Any]) -> Statement:
+        arrays = unnest(saved.arrays, f"{position}/{party}")
+        return Statement(np.array([int(party)]), arrays, settings)
+
     return [
-        [
-            Statement(np.array([int(party)]), unnest(saved.arrays, f"{position}/{party}"), settings)
-            for party, settings in survey.items()
-        ]
-        for position, survey in enumerate(saved.record["surveys"])
+        (asked, [statement(position, *answer) for answer in told.items()])
+        for position, (asked, told) in enumerate(saved.record["surveys"])
     ]

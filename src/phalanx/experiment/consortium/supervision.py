@@ -33,7 +33,7 @@ class Supervised(Training):
         self._defence = defence
         self.play = partial(self._round, self.play)
         self._start: _Mark | None = None
-        runner.deadlines.on_waiting = self._checkpoint_start
+        runner.deadlines.on_waiting = self.checkpoint_start
 
     def run(self) -> Result:
         """Train, and send every party the outcome. After an interruption they wait instead."""
@@ -103,8 +103,8 @@ class Supervised(Training):
             now.clear()
             now.update(old)
 
-    def _checkpoint_start(self) -> None:
-        """Save the run as it was before the round that now has to wait."""
+    def checkpoint_start(self) -> None:
+        """Save the run as it was before the round in progress, if there is one."""
         now = self._mark()
         self._go_back(self._start or now)
         self._checkpoint()

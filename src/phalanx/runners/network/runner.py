@@ -19,6 +19,9 @@ from phalanx.runners.network import vetting, wire
 from phalanx.runners.network.deadlines import Answers, Deadlines, Poll
 from phalanx.runners.network.seats import Question, Seat
 
+Survey = tuple[dict[str, Any], list[Statement]]
+"""The settings of a request of set-up, and the answers to it."""
+
 
 class Network(Runner):
     """Carries requests to one party at each site.
@@ -32,8 +35,8 @@ class Network(Runner):
         super().__init__()
         self.plan, self.deadlines, self.lobby = plan, deadlines, deadlines.lobby
         self.seats, self.audit = self.lobby.seats, self.lobby.audit
-        self.set_up: list[list[Statement]] = []
-        """The statements of each survey of set-up. A resumed run is given its old ones."""
+        self.set_up: list[Survey] = []
+        """A resumed run is given its old ones."""
         self.setting_up = True
         self.bytes_between = 0
         """What the parties of a serverless run say that they sent to each other."""
@@ -101,11 +104,12 @@ class Network(Runner):
 
         position = len(lobby.briefing)
         if position == len(self.set_up):
-            self.set_up.append(self._survey(request, live))
+            self.set_up.append((request.settings, self._survey(request, live)))
+        header["settings"], statements = self.set_up[position]
         lobby.briefing.append(wire.encode({"kind": "set-up", "reply": False, **header}, arrays))
         for seat in self.seats:
             lobby.brief(seat)
-        return self.set_up[position]
+        return statements
 
     def finish(self, outcome: dict[str, Any], model: Arrays) -> None:
         """Tell everyone how the run ended."""
