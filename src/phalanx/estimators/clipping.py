@@ -175,7 +175,7 @@ class GeneralClipper(ChunkedClipper):
     def _mapped(self, point: Tensor, inputs: Tensor, labels: Tensor) -> list[Tensor]:
         """`[b, size]` pieces of the rows' gradients, in the order of a point."""
         model = self.oracle.model
-        module = model.module.train()
+        module = model.in_mode(True)
 
         def loss(weights: dict[str, Tensor], row: Tensor, label: Tensor) -> Tensor:
             outputs = functional_call(module, weights, row[None])

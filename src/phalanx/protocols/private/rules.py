@@ -90,7 +90,7 @@ def check_model(model: FlatModel) -> None:
     """Refuse a model that keeps statistics of the rows it sees. Constant buffers are fine."""
     if model.start_buffers is None:
         return
-    module = copy.deepcopy(model.module).train()
+    module = copy.deepcopy(model.in_mode(True))
     before = {name: buffer.clone() for name, buffer in module.named_buffers()}
     with torch.no_grad(), seeded(0, model.device):
         module(torch.rand(2, *model.shape, device=model.device).to(model.input_dtype))
