@@ -119,7 +119,7 @@ class AdversarialOracle(AutogradOracle):
                 (ascent,) = torch.autograd.grad(outputs, worst, slopes.to(outputs))
                 worst = worst.detach().add_(ascent.sign_(), alpha=2.5 * epsilon / steps)
                 worst.clamp_(low, high)
-        module.train(training)
+        self.model.in_mode(training)
         return worst
 
     def _bounded(self, inputs: Tensor) -> Tensor:
