@@ -29,19 +29,21 @@ SERVERLESS = [
 features, labels, *test = load_svmlight_files(
     [data_path("libsvm/w7a.bz2"), data_path("libsvm/w7a.t.bz2")]
 )
-parties = [(features[i::16], labels[i::16]) for i in range(16)]
+parties = [(features[i::20], labels[i::20]) for i in range(20)]
 
 
-def auroc(attack: str | None, rounds: int, **settings: object) -> float:
+def auroc(
+    attack: str | None, rounds: int, factor: float | None = None, **settings: object
+) -> float:
     """The mean over three seeds. A run that diverges counts as chance."""
+    strength = {} if factor is None else {"factor": factor}
 
     def one(seed: int) -> float:
         try:
             return phalanx.train(
                 "logistic",
                 parties,
-                count=20,
-                attack=attack and {"name": attack, "count": 4},
+                attack=attack and {"name": attack, "count": 4, **strength},
                 test=tuple(test),
                 rounds=rounds,
                 eval_every=rounds,
@@ -59,7 +61,8 @@ def with_a_server() -> Iterator[list[object]]:
     for method, objective in WITH_A_SERVER:
         job = {"method": method, "objective": objective, "rounds": 100}
         defended = [auroc(attack, byzantine=4, **job) for attack in (None, *ATTACKS)]
-        yield [method, objective, *defended, auroc("ipm", byzantine=0, **job)]
+        strong = [auroc("ipm", factor=10, byzantine=byzantine, **job) for byzantine in (4, 0)]
+        yield [method, objective, *defended, *strong]
 
 
 def serverless() -> Iterator[list[object]]:
@@ -70,6 +73,7 @@ def serverless() -> Iterator[list[object]]:
 
 
 if __name__ == "__main__":
-    print_table(["method", "objective", "none", *ATTACKS, "ipm, undefended"], with_a_server())
+    header = ["method", "objective", "none", *ATTACKS, "ipm, factor 10", "the same, undefended"]
+    print_table(header, with_a_server())
     print()
     print_table(["method", "mixing", "none", *ATTACKS, "dissensus"], serverless())

@@ -15,8 +15,7 @@ import phalanx
 MAML = {"name": "maml", "loss": "squared-error", "shots": 10}
 METHOD = {"name": "fcsg-m", "cohort": 10, "local_steps": 2, "batch_size": 10}
 TRAINING = [
-    ("joint", "squared-error", 0.005),
-    ("joint", "squared-error", 0.02),
+    ("joint", "squared-error", 0.05),  # the best of 0.005, 0.02, 0.05 and 0.1
     ("maml", MAML | {"inner_lr": 0.02}, 0.02),
 ]
 Rows = tuple[np.ndarray, np.ndarray]
