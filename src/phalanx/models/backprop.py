@@ -66,7 +66,7 @@ class Looped(Engine):
     def gradients(self, points: Tensor, work: Pass, out: Tensor) -> None:
         model = self.model
         parameters = list(model.parameters.values())
-        model.module.train(work.streams is not None)
+        model.in_mode(work.streams is not None)
         for i in range(work.count):
             if i == 0 or points.ndim == 2:
                 model.bind(points if points.ndim == 1 else points[i])
@@ -91,7 +91,7 @@ class Mapped(Looped):
             super().gradients(points, work, out)
             return
         model = self.model
-        model.module.train(work.streams is not None)
+        model.in_mode(work.streams is not None)
         for part, inputs in work.slices(math.prod(model.shape) + model.size // work.rows):
             stack = points.expand(len(inputs), -1) if points.ndim == 1 else points[part]
             weights = {k: v.detach().requires_grad_() for k, v in model.split(stack).items()}
