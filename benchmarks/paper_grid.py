@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import data_path, print_table
+from phalanx.report.cells import LR, best_groups, read_sweep
 from phalanx.report.comparison import Comparison, comparisons, curves
-from phalanx.report.runs import LR, best_groups, read_sweep
 
 GRID = Path(__file__).parents[1] / "examples" / "paper" / "grid.toml"
 

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from sklearn.datasets import load_diabetes
+from sklearn.preprocessing import scale
 
 import phalanx
 from phalanx.experiment.schema import Experiment
@@ -39,3 +41,20 @@ def test_an_attack_by_nobody_does_not_pass_unnoticed():
 def test_only_a_true_callback_stops_a_run(answer, rounds):
     table = {"data": {"train": "builtin:iris"}, "rounds": 3}
     assert phalanx.run(table, callback=lambda row: answer).summary["rounds"] == rounds
+
+
+@pytest.mark.parametrize("unit", [1, 150, 30_000])
+def test_a_network_predicts_numbers_of_any_size(unit):
+    features, labels = load_diabetes(return_X_y=True)
+    rows = scale(features), labels / labels.mean() * unit
+    result = phalanx.train("mlp", [rows] * 3, objective="squared-error", test=rows, rounds=400)
+    assert result.summary["final"]["test_mse"] < 0.65 * rows[1].var()
+
+
+def test_a_setting_that_would_do_nothing_is_refused():
+    with pytest.raises(phalanx.InputError, match="dirichlet"):
+        Experiment.make({"data": {"alpha": 0.1}})
+
+
+def test_an_attack_can_be_turned_off_by_name():
+    assert Experiment.make({"attack": {"name": "none", "z": 1.0}}).attack is None

@@ -16,8 +16,8 @@ import phalanx
 from phalanx.experiment import minimum
 from phalanx.experiment.sweeps import cell
 from phalanx.experiment.sweeps.grid import cells_of, with_overrides
+from phalanx.report.cells import best_groups, read_sweep
 from phalanx.report.record import Record
-from phalanx.report.runs import best_groups, read_sweep
 from tests.problems import classification
 
 
@@ -191,7 +191,7 @@ def test_failures_are_recorded_and_the_report_compares_the_rest(base, tmp_path, 
 
 
 def test_text_stays_text_in_the_tables():
-    from phalanx.report.runs import Run
+    from phalanx.report.cells import Run
     from phalanx.report.sweep import sweep_files
 
     run = Run("cell", {"data.label": "=cmd()", "attack.z": -1.0}, "failed", "@boom")

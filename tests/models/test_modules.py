@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import phalanx
 from tests.problems import Always100, classification, weights
@@ -191,3 +192,35 @@ def test_a_squeezed_output_takes_whole_labels():
         for loss in (nn.BCEWithLogitsLoss(), None)
     )
     torch.testing.assert_close(weights(own), weights(usual))
+
+
+def test_a_pruned_model_stays_pruned():
+    model = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 2))
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    trained = phalanx.train(model, classification(), rounds=5).model
+    trained(torch.zeros(1, 6))
+    assert (trained[0].weight == 0).sum() == 24
+    assert not torch.equal(trained[0].weight, model[0].weight)
+
+
+def test_sparse_gradients_and_a_squeezed_single_row():
+    class Bag(nn.Module):
+        def __init__(self, sparse):
+            super().__init__()
+            self.embedding = nn.Embedding.from_pretrained(torch.zeros(5, 1), False, sparse=sparse)
+
+        def forward(self, tokens):
+            return self.embedding(tokens).sum(dim=1).squeeze()
+
+    tokens = np.random.default_rng(0).integers(5, size=(20, 3))
+    job = {"parties": [(tokens, tokens[:, 0] % 2)] * 5, "test": (tokens[:1], [0]), "rounds": 3}
+    sparse, dense = (phalanx.train(Bag(flag), **job) for flag in (True, False))
+    torch.testing.assert_close(weights(sparse), weights(dense))
+    assert weights(dense).any()
+
+
+def test_training_inside_inference_mode():
+    model, shares = normalised(), classification()
+    with torch.inference_mode():
+        inside = phalanx.train(model, shares, rounds=3)
+    assert torch.equal(weights(inside), weights(phalanx.train(model, shares, rounds=3)))

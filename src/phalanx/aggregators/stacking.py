@@ -38,6 +38,8 @@ def stack(inputs: Any, buffers: Collection[str] = ()) -> Stack:
             "vectors must be an [n, d] tensor or array, or a list with an entry for each party, "
             f"not {type(inputs).__name__}"
         )
+    if hasattr(inputs, "to_numpy"):  # a data frame would iterate over its column names
+        return stack(inputs.to_numpy(), buffers)
     rows = list(inputs)
     if not rows:
         raise InputError("there are no vectors to aggregate")

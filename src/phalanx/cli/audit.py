@@ -20,8 +20,8 @@ def audit(
     """Run every attack against one configuration, and name the worst."""
     from phalanx.experiment.sweeps.audit import audit_cells, ranked
     from phalanx.experiment.sweeps.run import workers_for
+    from phalanx.report.cells import choose_metric, read_sweep
     from phalanx.report.comparison import metric_title
-    from phalanx.report.runs import choose_metric, read_sweep
 
     hire, out = workers_for(jobs), out or fresh_folder()
     failed = run_with_progress(audit_cells(read_grids(arguments), seeds), out, hire)

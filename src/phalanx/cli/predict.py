@@ -4,11 +4,12 @@ import csv
 import io
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from phalanx.core.errors import InputError
+from phalanx.core.spreadsheets import inert
 from phalanx.experiment.file import overridden
 
 _FIRST_COLUMN = "prediction"
@@ -46,7 +47,7 @@ def predict(
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(columns)
     labels, *numbers = (column.tolist() for column in columns.values())
-    writer.writerows(zip(map(_inert, labels), *numbers, strict=True))
+    writer.writerows(zip(map(inert, labels), *numbers, strict=True))
     if out is None:
         sys.stdout.write(text.getvalue())
     else:
@@ -65,9 +66,3 @@ def _check_replaceable(out: Path, source: Path) -> None:
         if names[0] == _FIRST_COLUMN and names[-1].lstrip('"').startswith(("predict", "probab")):
             return
     raise InputError(f"{out} already exists and does not hold predictions; choose another name")
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
-    formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{cell}" if formula else cell

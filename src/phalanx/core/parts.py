@@ -69,6 +69,8 @@ class Part(Settings):
             raise InputError(f"{cls.section} must be a name or a part, not {reprlib.repr(name)}")
         if is_reference(name):
             return cls.from_code(name, options)
+        if name.startswith("<Python object"):
+            raise InputError(f"the {cls.section} was {name}; repeat or resume this run from Python")
         members = cls.members()
         if name not in members:
             raise InputError(f"unknown {cls.section} {name!r}: {suggestion(name, members)}")

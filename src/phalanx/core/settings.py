@@ -76,7 +76,10 @@ class Settings(BaseModel):
             return f"{path} is required"
         # A union reports one problem for each of its members.
         wanted = dict.fromkeys(
-            problem["msg"].removeprefix("Input should be ").removeprefix("Value error, ")
+            problem["msg"]
+            .removeprefix("Input should be ")
+            .removeprefix("Value error, ")
+            .replace("a valid tuple", "a list in square brackets")
             for problem in problems
             if problem["loc"][:1] == first["loc"][:1]
         )

@@ -1,6 +1,7 @@
 """Rows handed over in Python: tensors, arrays, sparse matrices, data frames and `Dataset`s."""
 
 import sys
+import zlib
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from scipy import sparse
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from phalanx.core.errors import InputError
+from phalanx.core.random import seeded
 from phalanx.data.settings import DataSettings
 from phalanx.data.source import Matrix, Numbers, Source
 from phalanx.data.tables.table import Table
@@ -23,7 +25,8 @@ def from_python(rows: Any, origin: str, declared: DataSettings | None = None) ->
     if isinstance(rows, TensorDataset):
         rows = rows.tensors
     elif isinstance(rows, Dataset):
-        rows = _stack_items(rows, origin)
+        with seeded(zlib.crc32(origin.encode())):  # it may augment its items at random
+            rows = _stack_items(rows, origin)
     if not isinstance(rows, tuple | list) or len(rows) != 2:
         raise InputError(f"{origin} must be a (features, labels) pair or a Dataset of such pairs")
     if is_frame(rows[0]):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
@@ -97,7 +98,7 @@ def train(
         _sources(parties, "party", experiment.data),
         _sources(_test_sets(test), "test set", experiment.data),
     )
-    with joined(ray) as cluster:
+    with joined(ray) as cluster, torch.inference_mode(False):
         result = prepare(experiment, data, options, cluster).run()
     if isinstance(model, nn.Module) and "dtype" not in settings:
         result.model.to(next(model.parameters()).dtype)

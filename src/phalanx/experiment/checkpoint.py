@@ -13,7 +13,7 @@ from phalanx.core.errors import InputError
 from phalanx.core.messages import Arrays
 from phalanx.experiment.folder import FORMAT_VERSION, RunFolder
 
-_NAME = "checkpoint.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Checkpoint:
     record: dict[str, Any]
     """JSON values."""
 
-    def save(self, folder: RunFolder, name: str = _NAME) -> None:
+    def save(self, folder: RunFolder, name: str = CHECKPOINT) -> None:
         # A tensor with several names is stored once, and comes back as one object: runners go by
         # identity to tell what a party has already been sent.
         stored = {id(array): key for key, array in self.arrays.items()}
@@ -35,7 +35,7 @@ class Checkpoint:
         folder.write(name, safetensors.torch.save(arrays), private=True)
 
     @classmethod
-    def load(cls, folder: RunFolder, device: str = "cpu", name: str = _NAME) -> Self | None:
+    def load(cls, folder: RunFolder, device: str = "cpu", name: str = CHECKPOINT) -> Self | None:
         """The folder's checkpoint, or `None` if the run never wrote one."""
         path = folder.path / name
         if not path.exists():

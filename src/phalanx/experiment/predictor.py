@@ -1,7 +1,6 @@
 """A trained model with its encoding, ready for new rows."""
 
 import json
-import math
 import tomllib
 from collections.abc import Iterator
 from os import PathLike
@@ -25,8 +24,6 @@ from phalanx.experiment.folder import FORMAT_VERSION
 from phalanx.kernels.jit import Array
 from phalanx.models.base import Model, is_linear
 from phalanx.models.flat import FlatModel
-
-_CHUNK_VALUES = 1_000_000
 
 
 class Predictor:
@@ -65,17 +62,20 @@ class Predictor:
             if sparse.issparse(inputs) and isinstance(model, nn.Linear) and is_linear(model):
                 bias = 0 if model.bias is None else model.bias.numpy(force=True)
                 return np.asarray(inputs @ model.weight.numpy(force=True).T + bias)
-            outputs = torch.cat([model(chunk) for chunk in self._chunks(inputs)])
+            outputs = torch.cat(list(self._by_chunks(inputs)))
         return outputs.reshape(len(outputs), -1).double().numpy(force=True)
 
-    def _chunks(self, inputs: Matrix) -> Iterator[Tensor]:
+    def _by_chunks(self, inputs: Matrix) -> Iterator[Tensor]:
         weight = next(p for p in self.model.parameters() if p.is_floating_point())
         flat = FlatModel(self.model, self.schema.shape, weight.dtype, weight.device)
-        size = min(max(_CHUNK_VALUES // math.prod(flat.shape), 16), 8192)
+        size = flat.chunk_rows
+        flat.in_mode(False)
         for start in range(0, inputs.shape[0], size):
             chunk = inputs[start : start + size]
             dense = chunk.toarray() if sparse.issparse(chunk) else np.array(chunk, order="C")
-            yield torch.from_numpy(dense).to(flat.device, flat.input_dtype).view(-1, *flat.shape)
+            yield flat(
+                torch.from_numpy(dense).to(flat.device, flat.input_dtype).view(-1, *flat.shape)
+            )
 
     def predict_proba(self, rows: Any, **reading: Any) -> Array:
         """`[n, classes]`: the probability of each of `classes`."""

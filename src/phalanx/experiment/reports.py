@@ -5,7 +5,7 @@ from pathlib import Path
 
 from phalanx.core.errors import InputError
 from phalanx.experiment.folder import RunFolder
-from phalanx.report.runs import MANIFEST, read_sweep
+from phalanx.report.cells import MANIFEST, read_sweep
 
 
 def write_report(folder: str | PathLike[str], metric: str | None = None) -> Path:

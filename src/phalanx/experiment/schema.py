@@ -1,5 +1,6 @@
 """The whole experiment file."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -44,6 +45,9 @@ class Experiment(Plan):
 
     @classmethod
     def with_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        attack = given.get("attack")
+        if (attack.get("name") if isinstance(attack, Mapping) else attack) == "none":
+            given = {key: value for key, value in given.items() if key != "attack"}
         values = super().with_defaults(given)
         if "clock" in given or values["method"].asynchronous:
             values["clock"] = Clock.make(given.get("clock", {}))

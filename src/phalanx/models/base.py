@@ -46,6 +46,13 @@ class Model(Part):
         return FromFile(reference=reference, arguments=options)
 
 
+def copy_of(module: nn.Module) -> nn.Module:
+    """A deep copy, also of a module whose hooks compute its weights, as pruning does."""
+    held = (value for layer in module.modules() for value in vars(layer).values())
+    computed = (value for value in held if isinstance(value, torch.Tensor) and not value.is_leaf)
+    return copy.deepcopy(module, {id(value): value.detach().clone() for value in computed})
+
+
 def check_weights(count: int) -> None:
     if count > limits.WEIGHTS:
         raise InputError(f"the model has {count:,} weights, above the limit of {limits.WEIGHTS:,}")
@@ -66,7 +73,7 @@ class Given(Model):
     module: nn.Module
 
     def build(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
-        return copy.deepcopy(self.module)
+        return copy_of(self.module)
 
     @property
     def is_linear(self) -> bool:

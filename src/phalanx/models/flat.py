@@ -1,6 +1,5 @@
 """A module seen as one flat vector of weights, and another of buffers."""
 
-import copy
 import math
 import warnings
 from functools import cached_property, partial
@@ -11,7 +10,9 @@ from torch.func import functional_call
 
 from phalanx.core.errors import InputError
 from phalanx.core.random import seeded
-from phalanx.models.base import is_linear
+from phalanx.models.base import copy_of, is_linear
+
+_CHUNK_VALUES = 1_000_000
 
 
 class FlatModel:
@@ -29,6 +30,8 @@ class FlatModel:
         self.is_linear = is_linear(module)
         self.shape = (math.prod(shape),) if self.is_linear else shape
         """The shape in which the module takes one row."""
+        self.chunk_rows = min(max(_CHUNK_VALUES // math.prod(shape), 16), 8192)
+        """How many rows one pass may take."""
         # Layers that the caller froze in evaluation mode stay so, as when fine-tuning.
         layers = module.modules() if module.training else ()
         self._resting = [layer for layer in layers if not layer.training]
@@ -67,7 +70,7 @@ class FlatModel:
                 with torch.no_grad(), seeded(0, self.device) as generator:
                     outputs = self.module.eval()(rows)
                     before = generator.get_state()
-                    copy.deepcopy(self.in_mode(True))(rows)
+                    copy_of(self.in_mode(True))(rows)
                     is_random = not torch.equal(before, generator.get_state())
             except Exception as error:
                 problem = problem or error
@@ -85,9 +88,14 @@ class FlatModel:
             row = torch.zeros(1, *self.shape, dtype=self.input_dtype, device=self.device)
             try:
                 with torch.no_grad(), seeded(0, self.device):
-                    copy.deepcopy(self.in_mode(True))(row)
+                    copy_of(self.in_mode(True))(row)
             except Exception as error:
                 raise InputError(f"the model needs method.batch_size above 1: {error}") from error
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """`[b, *output_shape]`, even if the module squeezes a single row away."""
+        outputs: Tensor = self.module(rows)
+        return outputs if len(rows) > 1 else outputs.reshape(1, *self.output_shape)
 
     def mapped(self, weights: dict[str, Tensor], inputs: Tensor) -> Tensor:
         """The outputs for `[k, b, ...]` inputs, each party under its own `[k, ...]` weights."""
@@ -100,7 +108,9 @@ class FlatModel:
         slow = nn.modules.conv._ConvNd | nn.RNNBase
         if self.is_random or self.start_buffers is not None:
             return False
-        if any(isinstance(layer, slow) for layer in self.module.modules()):
+        if any(
+            isinstance(m, slow) or getattr(m, "sparse", 0) is True for m in self.module.modules()
+        ):
             return False
         rows = torch.zeros(2, 2, *self.shape, dtype=self.input_dtype, device=self.device)
         self.in_mode(True)
@@ -147,4 +157,4 @@ class FlatModel:
         self.bind(point)
         if buffers is not None:
             self.write_buffers(buffers)
-        return copy.deepcopy(self.module).eval()
+        return copy_of(self.module).eval()

@@ -22,6 +22,8 @@ _PROBED_PARTIES = 64
 _PROBED_ROWS = 32
 # A network sharpens as it trains, so a flat start must not buy a long step.
 _LEAST_NETWORK_SMOOTHNESS = 2.5
+# It sharpens further, in proportion, if its outputs have more than this far to go.
+_USUAL_RESIDUAL = 5.0
 
 
 class NetworkOracle(Oracle):
@@ -114,20 +116,25 @@ class NetworkOracle(Oracle):
         if self.model.is_linear:
             return self.shares.party_means(self.row_smoothness, parties)
         probed = [self._sharpness(point, party) for party in parties[:_PROBED_PARTIES]]
-        estimates = np.maximum(np.resize(probed, len(parties)), _LEAST_NETWORK_SMOOTHNESS)
-        return np.asarray(estimates + self.penalty.smoothness)
+        return np.asarray(np.resize(probed, len(parties)) + self.penalty.smoothness)
 
     def _sharpness(self, point: Tensor, party: int) -> float:
         """The Gauss-Newton curvature of a mean row, from random directions in the outputs."""
         rng = np.random.default_rng(party)
         rows = rng.choice(self.shares.rows_of(party), _PROBED_ROWS)
 
+        labels, residual = self.shares.targets(rows[None]), 0.0
+
         def signs(outputs: Tensor, _: slice) -> Tensor:
+            nonlocal residual
+            slopes = self.loss.slopes(outputs, labels)
+            residual = float(slopes.square().mean().sqrt()) / self.loss.curvature
             directions = torch.from_numpy(rng.choice([-1.0, 1.0], outputs.shape)).to(outputs)
             return directions.div_(outputs.numel() ** 0.5)
 
         squares = [float(self._pull_back(point, rows, signs).square().sum()) for _ in range(4)]
-        return self.loss.curvature * float(np.mean(squares))
+        now = max(self.loss.curvature * float(np.mean(squares)), _LEAST_NETWORK_SMOOTHNESS)
+        return now * max(residual / _USUAL_RESIDUAL, 1)
 
     @cached_property
     def row_smoothness(self) -> Array:

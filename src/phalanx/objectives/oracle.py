@@ -13,8 +13,6 @@ from phalanx.kernels import sampling
 from phalanx.kernels.jit import Array, Indices
 from phalanx.models.flat import FlatModel
 
-_CHUNK_VALUES = 1_000_000
-
 
 @dataclass(slots=True)
 class Batch:
@@ -111,9 +109,9 @@ class Oracle(ABC):
         self.model.bind(point)
         if self.buffers is not None:
             self.model.write_buffers(self.buffers[0])
-        module = self.model.module.eval()
+        self.model.in_mode(False)
         with torch.no_grad():
-            return torch.cat([module(self.inputs(chunk)) for chunk in self.chunks(rows)])
+            return torch.cat([self.model(self.inputs(chunk)) for chunk in self.chunks(rows)])
 
     def inputs(self, rows: Indices) -> Tensor:
         """`[*rows.shape, ...]`, as the model takes them."""
@@ -121,8 +119,7 @@ class Oracle(ABC):
 
     def chunks(self, rows: Indices) -> list[Indices]:
         """`rows` in nearly equal pieces, each small enough for one pass."""
-        size = min(max(_CHUNK_VALUES // int(np.prod(self.model.shape)), 16), 8192)
-        return np.array_split(rows, -(-len(rows) // size))
+        return np.array_split(rows, -(-len(rows) // self.model.chunk_rows))
 
     def load_buffers(self, buffers: Tensor, parties: Indices) -> None:
         """Give each of `parties` its own copy of the model's buffers."""

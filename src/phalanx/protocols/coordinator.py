@@ -51,13 +51,8 @@ class Coordinator:
         """
         if request.least < self.defence.least:
             request.least = self.defence.least
-        buffers = self.state.get("buffers")
-        if buffers is not None:
-            request.arrays["buffers"] = buffers
-            request.extras = {**request.extras, "buffers": Field(buffers.shape, buffers.dtype)}
-        replies = self._screened(self.channel.exchange(request))
-        self.channel.acknowledge(replies.parties)
-        if buffers is not None:
+        replies = self._exchange(request, least=1)
+        if "buffers" in self.state:
             theirs = replies.extras["buffers"]
             robust = self.defence.aggregator.robust
             self.state["buffers"] = order.median(theirs) if robust else theirs.mean(dim=0)
@@ -66,10 +61,13 @@ class Coordinator:
     def sample(self, request: Request) -> Replies:
         """`gather` from a cohort that attackers may fill: none need remain, and buffers stay."""
         request.least = 0
+        return self._exchange(request, least=0)
+
+    def _exchange(self, request: Request, least: int) -> Replies:
         if (buffers := self.state.get("buffers")) is not None:
             request.arrays["buffers"] = buffers
             request.extras = {**request.extras, "buffers": Field(buffers.shape, buffers.dtype)}
-        replies = self._screened(self.channel.exchange(request), least=0)
+        replies = self._screened(self.channel.exchange(request), least)
         self.channel.acknowledge(replies.parties)
         return replies
 

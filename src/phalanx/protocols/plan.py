@@ -67,6 +67,10 @@ class Plan(Settings):
     def with_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Turn each table into its part, choosing each default in the light of those before."""
         data = DataSettings.make(given.get("data", {}))
+        if data.train == ():
+            raise InputError("data.train is an empty list; name a file for each party")
+        if data.alpha != DataSettings().alpha and data.split != "dirichlet":
+            raise InputError('data.alpha needs data.split = "dirichlet"')
         model = Model.make(_named(given.get("model"), "logistic"))
         privacy = Privacy.optional(given.get("privacy"))
         bundled_table = str(data.train).startswith("builtin:") and data.train != "builtin:digits"

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, NullLocator
 
-from phalanx.report.runs import LR, Group, Values, grouped, higher_is_better, identity
+from phalanx.report.cells import LR, Group, Values, grouped, higher_is_better, identity
 
 COSTS = {
     "round": "rounds",

@@ -11,9 +11,10 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+from phalanx.core.spreadsheets import inert
+from phalanx.report.cells import LR, Group, Run, best_groups, choose_metric, metric_names
 from phalanx.report.comparison import Comparison, comparisons, curves, heat_map
 from phalanx.report.page import Section, Table, render
-from phalanx.report.runs import LR, Group, Run, best_groups, choose_metric, metric_names
 
 _MOST_PANELS = 300
 _MOST_LINES = 40
@@ -121,15 +122,9 @@ def _caveat(comparison: Comparison) -> str:
 
 def _csv(table: Table) -> bytes:
     text = io.StringIO()
-    rows = [[_inert(value) for value in row] for row in [table.header, *table.rows]]
+    rows = [[inert(value) for value in row] for row in [table.header, *table.rows]]
     csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue().encode()
-
-
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if risky else value
 
 
 def _pdf(figure: Figure) -> bytes:

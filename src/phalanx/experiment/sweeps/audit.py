@@ -8,7 +8,7 @@ from phalanx.attacks.base import Attack
 from phalanx.core.errors import InputError
 from phalanx.experiment.file import Table
 from phalanx.experiment.sweeps.grid import Cell, cells_of, flatten
-from phalanx.report.runs import Run, best_groups, higher_is_better
+from phalanx.report.cells import Run, best_groups, higher_is_better
 
 
 class Finding(NamedTuple):

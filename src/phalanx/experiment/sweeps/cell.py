@@ -7,6 +7,7 @@ from pathlib import Path
 from phalanx.core.errors import DivergenceError, InputError, PhalanxError
 from phalanx.data.read import Loaded, load
 from phalanx.data.settings import DataSettings
+from phalanx.experiment.checkpoint import CHECKPOINT
 from phalanx.experiment.folder import RunFolder
 from phalanx.experiment.simulate import prepare, with_data
 from phalanx.experiment.sweeps.workers import Task
@@ -34,7 +35,7 @@ def run_cell(task: Task) -> Task:
     """
     folder = RunFolder(Path(task["folder"]))
     try:
-        resume = (folder.path / "checkpoint.safetensors").exists()
+        resume = (folder.path / CHECKPOINT).exists()
         if not resume:
             shutil.rmtree(folder.path, ignore_errors=True)
         _prepare(task, Options(folder, resume, report=False)).run()

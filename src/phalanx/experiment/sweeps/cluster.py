@@ -9,7 +9,7 @@ from typing import Any
 
 from phalanx.experiment.sweeps.cell import forget_data
 from phalanx.experiment.sweeps.workers import Job, Task, lost
-from phalanx.report.runs import MANIFEST
+from phalanx.report.cells import MANIFEST
 from phalanx.runners.cluster.connection import LIVES, Cluster, joined
 
 _MOST_QUEUED = 1000

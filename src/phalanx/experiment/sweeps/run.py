@@ -17,7 +17,7 @@ from phalanx.experiment.sweeps.cell import forget_data, rehearse_cell, run_cell
 from phalanx.experiment.sweeps.cluster import RayWorkers
 from phalanx.experiment.sweeps.grid import Cell, cells_of, flatten, impossible, with_overrides
 from phalanx.experiment.sweeps.workers import Workers, local_workers
-from phalanx.report.runs import FAILURE, MANIFEST
+from phalanx.report.cells import FAILURE, MANIFEST
 from phalanx.runners.cluster.connection import Cluster
 
 _LOCK = ".lock"
