@@ -50,6 +50,13 @@ class Record:
             raise InputError(f"{path} is damaged: metrics.csv or summary.json lacks a field")
         return record
 
+    @property
+    def first_attacker(self) -> int:
+        """A simulation's attackers are its last parties."""
+        return int(
+            self.settings["parties"]["count"] - self.settings.get("attack", {}).get("count", 0)
+        )
+
     def gap(self) -> Array | None:
         """`f - f*` at each evaluation, if the run knows its minimum."""
         return self.above_minimum(self.metrics["loss"]) if "minimum" in self.summary else None

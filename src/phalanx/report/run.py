@@ -76,14 +76,12 @@ def _suspicion(record: Record) -> Section | None:
     parties = record.summary["suspicion"]
     if not parties:
         return None
-    first_attacker = record.settings["parties"]["count"]
-    first_attacker -= record.settings.get("attack", {}).get("count", 0)
     rows = [
         (
             party["party"],
             party["distance"] and round(party["distance"], 2),
             party["rejected"],
-            "simulated attacker" if party["party"] >= first_attacker else "",
+            "simulated attacker" if party["party"] >= record.first_attacker else "",
         )
         for party in parties
     ]
