@@ -136,14 +136,17 @@ def attacks(bench: Bench) -> Iterator[list[object]]:
     ]:
         table = {
             "parties": {"count": 100, "byzantine": 20},
-            "method": {"name": "cc-fedadam", "lr": 0.1, "cohort": 50, "server": server, **WORK},
+            "method": {"name": "cc-fedadam", "lr": 0.1, "server": server, **WORK},
             "attack": attack,
             "clock": {"spread": 10, "rushing": rushing},
             "rounds": 100,
-            "eval_every": 20,
+            "eval_every": 100,
         }
-        ends = (bench.history(table | {"aggregator": rule}) for rule in ("mean", None))
-        yield [label, *(f"{100 * rows[-1]['test_accuracy']:.1f}" for rows in ends)]
+        cells = []
+        for rule in ("mean", None):
+            runs = (bench.history(table | {"aggregator": rule, "seed": seed}) for seed in SEEDS)
+            cells.append(", ".join(f"{100 * rows[-1]['test_accuracy']:.1f}" for rows in runs))
+        yield [label, *cells]
 
 
 if __name__ == "__main__":
