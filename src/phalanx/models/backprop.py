@@ -75,10 +75,10 @@ class Looped(Engine):
             one = slice(i, i + 1)
             seed = int(work.streams[i]) if model.is_random and work.streams is not None else None
             with torch.enable_grad(), nullcontext() if seed is None else seeded(seed, model.device):
-                outputs = model.module(work.inputs(one)[0])
+                outputs = model(work.inputs(one)[0])
                 slopes = work.slopes(outputs.detach()[None], one)[0]
                 pieces = torch.autograd.grad(outputs, parameters, slopes, materialize_grads=True)
-            torch.cat([piece.flatten() for piece in pieces], out=out[i, : model.size])
+            torch.cat([piece.to_dense().flatten() for piece in pieces], out=out[i, : model.size])
             if work.buffers is not None:
                 work.buffers[i] = model.read_buffers()
 

@@ -13,9 +13,9 @@ _HEADLINES = {
 
 
 def simulated_time(record: Record) -> Section | None:
-    if "simulated_seconds" not in record.metrics:
+    name = next((name for name in _HEADLINES if name in record.metrics), None)
+    if name is None or "simulated_seconds" not in record.metrics:
         return None
-    name = next(name for name in _HEADLINES if name in record.metrics)
     values = record.metrics[name]
     shown = np.abs(values) < 1e100
     progress, axes = panel("simulated seconds", _HEADLINES[name])
