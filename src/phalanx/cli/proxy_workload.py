@@ -24,7 +24,7 @@ def load_workload(name: str, **settings: Any) -> Workload:
     if settings.get("fake"):
         raise InputError("an experiment reads its data, so it cannot run on fake tensors")
     build, rounds = _experiment(Path(name))
-    return Workload(build=build, **{"steps": rounds, "fake": False, "timed": True} | settings)
+    return Workload.make({"build": build, "steps": rounds, "fake": False, "timed": True} | settings)
 
 
 def _experiment(path: Path) -> tuple[Callable[[], Step], int]:

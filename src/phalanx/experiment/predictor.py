@@ -105,7 +105,8 @@ class Predictor:
 
     def _labels(self, probabilities: Array) -> Array:
         mixed = len({type(label) for label in self.classes}) > 1
-        return np.take(np.array(self.classes, object if mixed else None), probabilities.argmax(1))
+        labels: Array = np.array(self.classes, object if mixed else None)[probabilities.argmax(1)]
+        return labels
 
 
 def load(folder: str | PathLike[str], model: nn.Module | str | None = None) -> Predictor:

@@ -40,7 +40,7 @@ def _first_oversized(vectors: Array, limit: float, start: int) -> int:
 def distances(vectors: Tensor, centre: Tensor) -> Array:
     """`[n]`: how far each row is from `centre`."""
     if not vectors.is_cpu:
-        return (vectors - centre).norm(dim=1).numpy(force=True)
+        return (vectors - centre).square().sum(dim=1).sqrt().numpy(force=True)
     result = np.empty(len(vectors))
     _distances(to_array(vectors), to_array(centre), result)
     return result

@@ -90,7 +90,7 @@ class Memory:
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, trace: Trace) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.trace, self.memory = trace, Memory()
 
     def __torch_dispatch__(

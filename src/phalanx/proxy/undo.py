@@ -33,7 +33,7 @@ class Journal(TorchDispatchMode):
     """While active, copies each older tensor before it is first overwritten."""
 
     def __init__(self, defer: Callable[..., object]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._defer = defer
         self._settled: WeakSet[UntypedStorage] = WeakSet()
         """Storages that have been copied, or that did not exist before."""

@@ -36,7 +36,7 @@ class _TooLarge(BaseException):
 
 class _Allowance(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.memory = Memory()
 
     def __torch_dispatch__(

@@ -28,9 +28,9 @@ def evaluate(coordinator: Coordinator) -> tuple[dict[str, float], dict[str, Any]
     }
     # Private parties withhold these, and on a network nobody may have answered.
     if statements and all("loss" in statement.arrays for statement in statements):
-        metrics["loss"] = float(_mean(statements, "loss"))
+        metrics["loss"] = float(party_mean(statements, "loss"))
     if statements and all("gradient" in statement.arrays for statement in statements):
-        metrics["grad_norm"] = float(_mean(statements, "gradient").norm())
+        metrics["grad_norm"] = float(party_mean(statements, "gradient").norm())
     tests = coordinator.channel.survey(Request("test", coordinator.round, model))
     if not tests:
         return metrics, {}
@@ -48,10 +48,11 @@ def objective_at(coordinator: Coordinator, point: Tensor) -> tuple[float, Tensor
     """The honest parties' mean objective at any point of a model without buffers, and its slope."""
     request = Request("evaluate", coordinator.round, {"point": point})
     statements = coordinator.channel.survey(request)
-    return float(_mean(statements, "loss")), _mean(statements, "gradient")
+    return float(party_mean(statements, "loss")), party_mean(statements, "gradient")
 
 
-def _mean(statements: Sequence[Statement], name: str) -> Tensor:
+def party_mean(statements: Sequence[Statement], name: str) -> Tensor:
+    """The mean over the parties of a quantity that each statement averages over its own."""
     parties = sum(len(statement.parties) for statement in statements)
     total = torch.zeros_like(statements[0].arrays[name], dtype=torch.float64)
     for statement in statements:  # in place: a gradient may take hundreds of megabytes

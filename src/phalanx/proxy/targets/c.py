@@ -9,7 +9,8 @@ from phalanx.proxy.targets import Files
 
 
 def files(program: Program, path: Path) -> Files:
-    rows, loops, arena, result = [], [], program.arena_elements, 1
+    rows: list[str] = []
+    loops, arena, result = [], program.arena_elements, 1
     for loop in program.lowered(native=()):
         loops.append(f"{{{loop.count}, {len(rows)}, {len(rows) + len(loop.nodes)}}}")
         for node in loop.nodes:

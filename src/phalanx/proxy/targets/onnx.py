@@ -107,8 +107,8 @@ def _plain(kind: str, **attributes: Any) -> Callable[..., str]:
 
 def _convolution(depthwise: bool, graph: _Graph, shape: Shape, *operands: str) -> str:
     groups = shape[3] if depthwise else 1
-    geometry = {"strides": [shape[1]] * 2, "pads": [padding(shape[0])] * 4, "group": groups}
-    return graph.add("Conv", *operands, **geometry)
+    strides, pads = [shape[1]] * 2, [padding(shape[0])] * 4
+    return graph.add("Conv", *operands, strides=strides, pads=pads, group=groups)
 
 
 def _attention(graph: _Graph, shape: Shape, query: str, key: str, value: str) -> str:
@@ -121,9 +121,10 @@ def _gather(graph: _Graph, shape: Shape, x: str) -> str:
 
 
 _POOL = {"kernel_shape": [2, 2], "strides": [2, 2], "auto_pad": "SAME_UPPER"}
-_BATCHED = (lambda b, m, n, k: [(b, m, k), (b, k, n)], _plain("MatMul"))
+_Lowering = tuple[Callable[..., list[Shape]] | None, Callable[..., str]]
+_BATCHED: _Lowering = (lambda b, m, n, k: [(b, m, k), (b, k, n)], _plain("MatMul"))
 # For each operator: its operands where they differ from the catalogue's, and its nodes.
-_OPERATORS: dict[str, tuple[Callable[..., list[Shape]] | None, Callable[..., str]]] = {
+_OPERATORS: dict[str, _Lowering] = {
     "product-nn": (None, _plain("Gemm")),
     "product-nt": (None, _plain("Gemm", transB=1)),
     "product-tn": (None, _plain("Gemm", transA=1)),

@@ -15,6 +15,7 @@ from phalanx.core.messages import Arrays, Request, Statement
 from phalanx.core.peers import Inbox
 from phalanx.kernels.jit import Indices
 from phalanx.protocols.butterfly.board import Butterfly
+from phalanx.protocols.evaluation.surveys import party_mean
 from phalanx.protocols.site import Site
 from phalanx.runners.cluster.connection import Cluster
 from phalanx.runners.cluster.remote import Remote
@@ -92,10 +93,7 @@ class SpreadSite(Site):
         for group, span in asked:
             group.call("assess", request, parties[span])
         statements = self._results(asked, request, parties)
-        arrays = {
-            name: sum(s.arrays[name] * (len(s.parties) / len(parties)) for s in statements)
-            for name in ("loss", "gradient")
-        }
+        arrays = {name: party_mean(statements, name) for name in ("loss", "gradient")}
         samples = torch.tensor(self.oracle.samples * len(parties) // len(self.hosted))
         return [Statement(parties, arrays | {"samples": samples})]
 

@@ -149,7 +149,7 @@ class Worker:
     def adopt(self, name: tuple[str, int], assignment: bytes, memory: bytes | None) -> None:
         """`name` is the run's, and the group's number in it."""
         self._groups = {key: group for key, group in self._groups.items() if key[0] == name[0]}
-        self._groups[name] = Group(unpack(assignment), memory and unpack(memory))
+        self._groups[name] = Group(unpack(assignment), unpack(memory) if memory else None)
 
     def hear(self, name: tuple[str, int], message: bytes) -> tuple[bytes, list[Array]]:
         bulk: list[Array] = []
