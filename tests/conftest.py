@@ -17,6 +17,9 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# A script for Flower to run, which is not always installed.
+collect_ignore = ["runners/flower_app.py"]
+
 # Test workers share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)

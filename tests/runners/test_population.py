@@ -13,7 +13,8 @@ from tests.problems import classification, weights
 
 
 def live_tensor_bytes():
-    return sum(item.nbytes for item in gc.get_objects() if type(item) is torch.Tensor)
+    tensors = (item for item in gc.get_objects() if type(item) is torch.Tensor)
+    return sum(tensor.nbytes for tensor in tensors if tensor.layout is torch.strided)
 
 
 @pytest.mark.parametrize("name", ["fedadam", "cc-fedadam"])

@@ -27,11 +27,11 @@ class Links:
 
     def senders_to(self, party: int) -> Indices:
         """Whom `party` hears from."""
-        return self.senders[self.receivers == party]
+        return np.compress(self.receivers == party, self.senders)
 
     def receivers_from(self, party: int) -> Indices:
         """Whom `party` sends to."""
-        return self.receivers[self.senders == party]
+        return np.compress(self.senders == party, self.receivers)
 
 
 @dataclass(slots=True)

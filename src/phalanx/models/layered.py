@@ -39,7 +39,7 @@ class Layer(NamedTuple):
     def weight(self, points: Tensor) -> Tensor:
         """A `[..., outputs, inputs]` view of `[..., d]` points."""
         block = points.narrow(-1, self.start, self.outputs * self.inputs)
-        return block.unflatten(-1, (self.outputs, self.inputs))
+        return torch.unflatten(block, -1, (self.outputs, self.inputs))
 
     def bias(self, points: Tensor) -> Tensor:
         return points.narrow(-1, self.start + self.outputs * self.inputs, self.outputs)

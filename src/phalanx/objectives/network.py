@@ -127,8 +127,9 @@ class NetworkOracle(Oracle):
 
         def signs(outputs: Tensor, _: slice) -> Tensor:
             nonlocal residual
-            slopes = self.loss.slopes(outputs, labels)
-            residual = float(slopes.square().mean().sqrt()) / self.loss.curvature
+            if labels.is_floating_point():
+                slopes = self.loss.slopes(outputs, labels)
+                residual = float(slopes.square().mean().sqrt()) / self.loss.curvature
             directions = torch.from_numpy(rng.choice([-1.0, 1.0], outputs.shape)).to(outputs)
             return directions.div_(outputs.numel() ** 0.5)
 

@@ -19,7 +19,7 @@ def network_section(record: Record) -> Section | None:
         return None
     rows = [[party[key] for key in _COLUMNS] for party in record.summary["network"]["parties"]]
     return Section(
-        "Parties",
+        "Attendance",
         "Every loss and test metric on this page is self-reported: each party computed it on rows "
         "that nobody else saw, and a dishonest one can distort it. Test scores came as histograms "
         "with fixed bins. The coordinator itself observed this table; audit.jsonl has the events.",

@@ -22,12 +22,11 @@ def simulated_time(record: Record) -> Section | None:
     axes.plot(record.metrics["simulated_seconds"][shown], values[shown], marker=".", markersize=3)
 
     participation, count = record.summary["participation"], record.settings["parties"]["count"]
-    first_attacker = count - record.settings.get("attack", {}).get("count", 0)
     parties, speeds, replies = np.array(
         [(party["party"], party["speed"], party["replies"]) for party in participation["parties"]]
     ).T
     shares, axes = panel("party's speed (row gradients a second)", "replies used")
-    honest = parties < first_attacker
+    honest = parties < record.first_attacker
     axes.scatter(speeds[honest], replies[honest], s=12, label="honest")
     if not honest.all():
         axes.scatter(speeds[~honest], replies[~honest], s=18, marker="x", label="attacker")

@@ -46,7 +46,7 @@ def _drawing(record: Record, links: list[list[int]]) -> Figure:
     graph.add_edges_from(links)
     layout = networkx.kamada_kawai_layout if count <= _LAID_OUT else networkx.circular_layout
     places = np.array(list(layout(graph).values()))
-    attacks = np.arange(count) >= count - record.settings.get("attack", {}).get("count", 0)
+    attacks = np.arange(count) >= record.first_attacker
 
     figure = Figure(figsize=(3.2, 3.2))
     axes = figure.add_axes((0, 0, 1, 1))

@@ -18,7 +18,7 @@ from phalanx.kernels.jit import Array
 _BULK_BYTES = 100_000
 
 
-class _Pickler(cloudpickle.CloudPickler):
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         # PyTorch's own pickling is far slower, and sends the whole storage behind a view.
         if type(value) is Tensor and value.dtype != torch.bfloat16 and not value.is_sparse:

@@ -29,6 +29,9 @@ class Link:
     Methods raise `OSError` or `WireError`, after which the link is of no more use.
     """
 
+    _room: memoryview
+    """Where the next bytes go."""
+
     def __init__(
         self, sock: ssl.SSLSocket, address: str, vet: Callable[[Member], None] | None = None
     ) -> None:

@@ -157,7 +157,7 @@ class Lobby:
         seat, reason = self._by_link.pop(link, None), explain(link.failure)
         if seat is None:
             if not isinstance(link.failure, _Dismissed):
-                name = link.peer and link.peer.name
+                name = link.peer.name if link.peer else None
                 self.audit.note("refused", name, f"{reason} ({link.address})")
             return
         question = seat.question

@@ -92,7 +92,7 @@ class Neighbours:
 
     def hear(self, link: Link, message: wire.Message | None) -> None:
         """Take an event of any link but the coordinator's."""
-        name = link.peer and link.peer.name
+        name = link.peer.name if link.peer else None
         if message is None:
             known = self._incoming.pop(link, None) is not None or link in self._outgoing.values()
             if isinstance(link.failure, wire.WireError) or name is None:

@@ -81,7 +81,8 @@ def plain(tensors: Arrays) -> dict[str, Array]:
 
 def encode(header: dict[str, Any], arrays: Mapping[str, Array] | None = None) -> Frames:
     """The pieces to send. Large arrays are not copied, so they must not change meanwhile."""
-    listed, body, total = [], [], 0
+    body: Frames = []
+    listed, total = [], 0
     for name, array in (arrays or {}).items():
         listed.append((name, _NAMES[array.dtype], array.shape))
         body += [array.ravel().view(np.uint8).data, bytes(-array.nbytes % 8)]
