@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from phalanx.kernels import rows
 
 
-@pytest.fixture(params=[(1, 1), (5, 7), (12, 3000)], ids=str)
+@pytest.fixture(params=[(1, 1), (5, 7), (12, 3000), (3, 300_001)], ids=str)
 def vectors(request):
     generator = torch.Generator().manual_seed(0)
     return torch.randn(request.param, generator=generator, dtype=torch.float64)

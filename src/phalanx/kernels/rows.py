@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from phalanx.kernels.bridge import empty, to_array, to_tensor
-from phalanx.kernels.jit import Array, Indices, kernel
+from phalanx.kernels.jit import Array, Indices, kernel, threaded
+from phalanx.kernels.threads import over_columns
 
 _TILE = 1024
 _SMALL = 30_000
@@ -61,30 +62,36 @@ def mean_plus_deviations(vectors: Tensor, factor: float, z: float) -> Tensor:
         deviation, mean = torch.std_mean(vectors, dim=0, correction=int(len(vectors) > 1))
         return factor * mean + z * deviation
     array = to_array(vectors)
-    out = np.zeros(array.shape[1], array.dtype)
-    _mean_plus_deviations(array, factor, z, out)
+    out = np.empty(array.shape[1], array.dtype)
+    over_columns(_mean_plus_deviations, *array.shape, array, factor, z, out)
     return to_tensor(out)
 
 
-@kernel
-def _mean_plus_deviations(vectors: Array, factor: float, z: float, result: Array) -> None:
-    count, size = vectors.shape
-    squares = np.zeros(size, vectors.dtype)
-    share, sample_share = 1 / count, 1 / max(count - 1, 1)
-    for start in range(0, size, _TILE):
-        mean, spread = result[start : start + _TILE], squares[start : start + _TILE]
+@threaded
+def _mean_plus_deviations(
+    vectors: Array, factor: float, z: float, result: Array, first: int, last: int
+) -> None:
+    count, number = len(vectors), vectors.dtype.type
+    squares = np.empty(min(_TILE, last - first), vectors.dtype)
+    share, sample_share = number(1 / count), number(1 / max(count - 1, 1))
+    for start in range(first, last, _TILE):
+        stop = min(start + _TILE, last)
+        mean = result[start:stop]
+        mean[:], squares[:] = 0, 0
         for i in range(count):
-            row = vectors[i, start : start + _TILE]
+            row = vectors[i, start:stop]
             for t in range(len(row)):
                 mean[t] += row[t]
         for t in range(len(mean)):
             mean[t] *= share
         for i in range(count if z else 0):
-            row = vectors[i, start : start + _TILE]
+            row = vectors[i, start:stop]
             for t in range(len(row)):
-                spread[t] += (row[t] - mean[t]) * (row[t] - mean[t])
+                squares[t] += (row[t] - mean[t]) * (row[t] - mean[t])
         for t in range(len(mean)):
-            mean[t] = factor * mean[t] + z * np.sqrt(spread[t] * sample_share)
+            mean[t] *= number(factor)
+        for t in range(len(mean) if z else 0):
+            mean[t] += number(z) * np.sqrt(squares[t] * sample_share)
 
 
 def append_rows(vectors: Tensor, extra: Tensor, count: int) -> Tensor:

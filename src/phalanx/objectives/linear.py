@@ -1,7 +1,6 @@
 """A mean loss over rows for a linear model on the CPU, computed by kernels."""
 
 import math
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -27,27 +26,19 @@ class LinearOracle(NetworkOracle):
         assert loss.kernel is not None
         self.output_count = math.prod(model.output_shape)
         task = shares.matrix, shares.labels, self.output_count, loss.kernel
-        self._problem, self._unpenalised = (*task, penalty.l2, penalty.nonconvex), (*task, 0.0, 0.0)
+        self._problem = *task, penalty.l2, penalty.nonconvex
 
     def gradients(self, points: Tensor, batch: Batch) -> Tensor:
         self.samples += batch.rows.size
-        return self._compute(self._problem, batch.rows, batch.factors, to_array(points), None)
+        return self._compute(batch, to_array(points), None)
 
     def differences(self, points: Tensor, previous: Tensor, batch: Batch) -> Tensor:
         self.samples += 2 * batch.rows.size
-        now, then = to_array(points), to_array(previous)
-        return self._compute(self._problem, batch.rows, batch.factors, now, then)
+        return self._compute(batch, to_array(points), to_array(previous))
 
-    def _compute(
-        self,
-        problem: tuple[Any, ...],
-        rows: Indices,
-        factors: Array | None,
-        points: Array,
-        previous: Array | None,
-    ) -> Tensor:
-        out = np.empty((len(rows), points.shape[-1]), points.dtype)
-        linear.gradients(problem, rows, factors, points, previous, out)
+    def _compute(self, batch: Batch, points: Array, previous: Array | None) -> Tensor:
+        out = np.empty((len(batch.rows), points.shape[-1]), points.dtype)
+        linear.gradients(self._problem, batch.rows, batch.factors, points, previous, out)
         return to_tensor(out)
 
     def descend(self, points: Tensor, batch: Batch, lr: float) -> None:
@@ -58,10 +49,12 @@ class LinearOracle(NetworkOracle):
             linear.descend(self._problem, batch.rows, lr, to_array(points))
 
     def totals(self, point: Tensor, rows: Indices) -> tuple[float, Tensor]:
-        outputs = self.outputs(point, rows)[None]
-        total = float(self.loss.values(outputs, self.shares.targets(rows[None])).double().sum())
-        mean = self._compute(self._unpenalised, rows[None], None, to_array(point), None)
-        return total, mean[0] * len(rows)
+        outputs, labels = self.outputs(point, rows)[None], self.shares.targets(rows[None])
+        total = float(self.loss.values(outputs, labels).double().sum())
+        slopes = to_array(self.loss.slopes(outputs, labels))
+        mean = np.zeros((1, len(point)), slopes.dtype)
+        linear.add_row_means(self.shares.matrix, rows[None], slopes, mean)
+        return total, to_tensor(mean)[0].mul_(len(rows))
 
     def outputs(self, point: Tensor, rows: Indices) -> Tensor:
         points = to_array(point)[None]

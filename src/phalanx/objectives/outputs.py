@@ -53,13 +53,18 @@ class OutputOracle(BatchOracle):
             return terms.slopes
 
         if self.reads_stored_rows and self.model.is_linear and points.is_cpu:
-            weights = np.ascontiguousarray(np.atleast_2d(to_array(points))[:, :size])
+            # The kernels take whatever follows the weight matrix for biases.
+            width = None if len(self.model.parameters) == 2 else size
+            weights = np.ascontiguousarray(np.atleast_2d(to_array(points))[:, :width])
             matrix, rows = self.shares.matrix, batch.rows
             outputs = linear.margins(matrix, math.prod(self.model.output_shape), rows, weights)
             coefficients = to_array(slopes(to_tensor(outputs), slice(None))) * rows.shape[1]
-            gradients = np.zeros((work.count, size), weights.dtype)
+            target = to_array(out)[:, :width]
+            target[:, :size] = 0
+            gradients = np.ascontiguousarray(target)
             linear.add_row_means(matrix, rows, coefficients, gradients)
-            to_array(out)[:, :size] = gradients
+            if gradients is not target:
+                target[:] = gradients
         else:
             work.slopes = slopes
             self.engine.gradients(points, work, out)

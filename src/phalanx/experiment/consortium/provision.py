@@ -59,4 +59,5 @@ def provision(
         issuer.issue(name)
     for name, key in requests:
         issuer.sign(name, key)
+    issuer.publish()
     return [folder / name for name in names]

@@ -38,7 +38,10 @@ _CLOCK_SKEW = datetime.timedelta(days=1)
 
 
 class Authority:
-    """The folder `DIR/authority`. It writes each member's identity folder beside itself."""
+    """The folder `DIR/authority`. It writes each member's identity folder beside itself.
+
+    The others learn of a new member once `publish` is called.
+    """
 
     def __init__(self, folder: Path, days: float = 365) -> None:
         self.folder, self.home, self.days = folder, folder / AUTHORITY, days
@@ -81,7 +84,7 @@ class Authority:
             certificate = identity.read_certificate(self._copy(name))
             self.roster.revoked.append(Member.of(certificate).serial)
         self.roster.parties = [party for party in self.roster.parties if party not in names]
-        self._publish()
+        self.publish()
 
     def check_vacant(self, names: Sequence[str]) -> None:
         """Refuse names whose certificates are still good."""
@@ -114,9 +117,10 @@ class Authority:
         write_private(self.folder / name / ROOT, self.root.public_bytes(_PEM))
         if role == PARTY and name not in self.roster.parties:
             self.roster.parties.append(name)
-        self._publish()
+        for folder in (self.home, self.folder / name):
+            self.roster.write(folder)
 
-    def _publish(self) -> None:
+    def publish(self) -> None:
         """Bring the roster up to date in the identity folders that are still here."""
         for name in (AUTHORITY, COORDINATOR, *self.roster.parties):
             if (self.folder / name).is_dir():

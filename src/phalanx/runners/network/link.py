@@ -71,7 +71,7 @@ class Link:
         if self._outbox:
             self._flush()
         try:
-            while count := self.sock.read(len(self._room), self._room):  # type: ignore[arg-type]
+            while count := self.sock.read(len(self._room), self._room):
                 assert isinstance(count, int)
                 self.received += count
                 self._room = self._room[count:] or next(self._decoder)
