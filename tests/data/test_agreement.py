@@ -19,6 +19,7 @@ from tests.data.sheets import HEADER, changed, encoded, patients, set_up, text, 
 STANDARD = DataSettings(scale="standard")
 DECLARED = {
     "label": "outcome",
+    "classes": ["no", "yes"],
     "positive": "yes",
     "numeric": {"age": [50, 20], "dose": [1500, 1000]},
     "categorical": {"ward": ["west", "East", "north"]},
@@ -294,3 +295,27 @@ def test_parties_too_small_to_summarise_are_told_what_to_declare(tmp_path):
     assert schema.shape == (4,)
     with pytest.raises(InputError, match=r'set data\.scale to "none"'):
         phalanx.train("logistic", [(np.eye(4), [0, 1, 0, 1])] * 3, data={"scale": "standard"})
+
+
+def test_a_party_with_labels_of_its_own_is_not_taken_for_all_negative(tmp_path):
+    *usual, last = sites()
+    respelt = changed(last, 4, {"no": "neg", "yes": "pos"}.get)
+    paths = files(tmp_path, *map(text, [*usual, respelt]))
+    with pytest.raises(InputError, match=r"site\d\.csv has none of the other parties' labels"):
+        encoded(paths, positive="yes")
+    np.testing.assert_array_equal(
+        encoded(paths, positive=["yes", "pos"]), encoded(files(tmp_path, *map(text, sites())))
+    )
+
+
+def test_a_party_without_positives_is_welcome(tmp_path):
+    *usual, last = sites()
+    paths = files(tmp_path, *map(text, [*usual, changed(last, 4, lambda _: "no")]))
+    assert not encoded(paths, positive="yes")[1 - len(last) :, -1].any()
+
+
+def test_a_declared_encoding_cannot_miss_a_misspelt_positive():
+    with pytest.raises(InputError, match=r"data\.classes"):
+        declared_schema(DataSettings(features=3, positive="ys"), "classes")
+    with pytest.raises(InputError, match="must name some"):
+        declared_schema(DataSettings(features=3, positive="ys", classes=["no", "yes"]), "classes")

@@ -137,9 +137,11 @@ def test_masking_can_be_required_and_needs_an_identity():
         site_for({"secure_aggregation": True}, method="sgd")
 
 
-def test_an_ordinary_run_is_remembered(tmp_path):
+def test_an_ordinary_run_is_remembered_once_something_leaves(tmp_path):
     path = tmp_path / "ledger.jsonl"
-    site_for(None, Terms(path))
+    site = site_for(None, Terms(path))
+    assert not path.exists()
+    site.survey(Request("summarise", 0), site.hosted)
     with pytest.raises(InputError, match="without noise"):
         started(Terms(path, max_epsilon=10))
 

@@ -159,7 +159,7 @@ def join(
         raise typer.Exit(130) from None
     typer.echo(f"{summary['rounds']:,} rounds")
     for name, value in summary["final"].items():
-        typer.echo(f"  {name:<24}{value:.10g}")
+        typer.echo(f"  {name:<26} {value:.10g}")
     typer.echo(f"Model: {out / 'model.safetensors'}")
 
 

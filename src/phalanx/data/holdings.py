@@ -7,7 +7,7 @@ import numpy as np
 
 from phalanx.core.errors import InputError
 from phalanx.core.random import Key
-from phalanx.data.names import in_order, positions
+from phalanx.data.names import in_order, listed, positions
 from phalanx.data.schema import Schema
 from phalanx.data.settings import DataSettings, Task
 from phalanx.data.source import Numbers, Source
@@ -73,6 +73,14 @@ class Holdings:
             return
         known, checked = schema.classes, (*self.train, *self.test)
         if schema.positive and declared.classes is None:
+            for source in self.train if known else ():
+                spelt = np.unique(source.labels).tolist()
+                if (positions(spelt, (*known, *schema.positive)) < 0).all():
+                    raise InputError(
+                        f"{source.origin} has none of the other parties' labels, only "
+                        f"{listed(spelt)}; spell them alike, or list them all in data.classes and "
+                        "the positive ones in data.positive"
+                    )
             # Any other label is negative, and the rare ones were never named.
             own = (label for source in self.train for label in np.unique(source.labels).tolist())
             known, checked = (*known, *schema.positive, *own), (*self.test,) if known else ()

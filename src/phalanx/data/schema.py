@@ -128,8 +128,9 @@ def agree(
 def undeclared(declared: DataSettings, task: Task) -> list[str]:
     """What the `[data]` table must still give before the encoding needs no summaries."""
     wanted = []
-    if task == "classes" and declared.classes is None and declared.positive is None:
-        wanted.append("data.classes or data.positive")
+    # With `positive` alone, a misspelt label would silently count as negative.
+    if task == "classes" and declared.classes is None:
+        wanted.append("data.classes, with every value of the label")
     if isinstance(declared.numeric, tuple):
         wanted.append("data.numeric as a table of name = [centre, deviation]")
     if isinstance(declared.categorical, tuple):
@@ -180,7 +181,7 @@ def _agree_labels(
         if positive or declared.classes is not None:
             raise InputError("data.positive and data.classes need an objective that classifies")
         return {}
-    claims = [summary.classes for summary in train]
+    claims = _with_one_spelling([summary.classes for summary in train], positive, liars)
     # One invented class would turn two into three, so a class needs witnesses. But extra names
     # cannot change which are positive, and without two witnessed classes there is no run to spoil.
     classes = vouched(claims, liars)
@@ -203,6 +204,17 @@ def _agree_labels(
             f"({listed(classes)})"
         )
     return {"classes": classes, "positive": positive}
+
+
+def _with_one_spelling(
+    claims: list[tuple[Label, ...]], positive: Sequence[Label], liars: int
+) -> list[tuple[Label, ...]]:
+    """The claims, less any that shares no label with those that show both sides of `positive`."""
+    whole = [claim for claim in claims if len(set(positions(claim, positive) >= 0)) == 2]
+    if len(whole) <= liars:
+        return claims
+    known = (*{label for claim in whole for label in claim}, *positive)
+    return [claim if (positions(claim, known) >= 0).any() else () for claim in claims]
 
 
 def _are_amounts(classes: Sequence[Label], train: Sequence[Summary]) -> bool:

@@ -29,6 +29,9 @@ class RunFolder:
         self._rows = 0
 
     def check_unused(self) -> None:
+        for parent in self.path.parents:
+            if parent.is_file():
+                raise InputError(f"cannot create {self.path}: {parent} is a file")
         if self.path.exists() and not (self.path.is_dir() and not any(self.path.iterdir())):
             raise InputError(
                 f"{self.path} already exists and is not empty; choose another folder, or pass "

@@ -204,7 +204,13 @@ class Training:
         record = checkpoint.record
         if record["fingerprint"] != self.options.fingerprint:
             raise InputError(f"cannot resume {folder.path}: the data has changed since that run")
-        _check_same(record["settings"], self.experiment.table())
+        experiment, planned = self.experiment, record["settings"]["rounds"]
+        try:
+            _check_same(record["settings"], experiment.table())
+        except InputError as error:
+            if experiment.privacy and experiment.privacy.noisy and experiment.rounds != planned:
+                raise InputError(f"{error}, as its budget was fitted to {planned} rounds") from None
+            raise
         self.coordinator.restore(unnest(checkpoint.arrays, "coordinator"))
         if self.coordinator.round > self.experiment.rounds:
             raise InputError(

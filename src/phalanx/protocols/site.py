@@ -18,7 +18,7 @@ from phalanx.kernels.jit import Indices
 from phalanx.privacy.terms import Terms
 from phalanx.protocols.evaluation.surveys import test_statements
 from phalanx.protocols.plan import Plan
-from phalanx.protocols.private.floor import guard_for
+from phalanx.protocols.private.floor import guard_for, note_exposure
 from phalanx.protocols.setup import build_model
 
 
@@ -47,6 +47,7 @@ class Site:
         """Set by a runner that can carry a serverless method."""
         self._poison = poison
         self._score_bins = score_bins
+        self._unnoted = terms
         self.guard = guard_for(self, terms)
         """In a private run, it decides what leaves."""
 
@@ -69,6 +70,9 @@ class Site:
 
     def survey(self, request: Request, parties: Indices) -> list[Statement]:
         """Answer a question of set-up or evaluation on behalf of `parties`."""
+        if self._unnoted is not None:  # no round can be answered before a survey has been
+            note_exposure(self.plan, self._unnoted)
+            self._unnoted = None
         if self.guard is None:
             return self._survey(request, parties)
         return self.guard.survey(request, parties, self._survey)

@@ -262,3 +262,17 @@ def test_secret_cohorts_leave_no_trace_even_when_absent(consortium):
     consortium.join_all(SHARES)
     assert (consortium.result().metrics["epsilon"].diff()[1:] > 0).all()
     assert consortium.result().summary["network"] == {"parties": []}
+
+
+@pytest.mark.parametrize("privacy", [None, {"epsilon": 3.0}])
+def test_a_dry_run_refuses_labels_that_the_plan_does_not_declare(
+    consortium, command, tmp_path, privacy
+):
+    np.savez(tmp_path / "rows.npz", x=SHARES[0][0], y=SHARES[0][1] + 5)
+    consortium.serve({"data": DECLARED, "privacy": privacy})
+    identity = consortium.identities / "ann"
+    done = command(
+        "join", consortium.address, "--identity", identity, "--data=rows.npz", "--dry-run"
+    )
+    assert done.returncode == 2
+    assert "not among the training classes" in done.stderr

@@ -7,10 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from phalanx.core.errors import RunError
 from phalanx.core.messages import Request
 from phalanx.core.random import Key
+from phalanx.data.holdings import Holdings
+from phalanx.data.schema import declared_schema
+from phalanx.data.settings import DataSettings
+from phalanx.data.shares import Shares
 from phalanx.data.summary import Summary
 from phalanx.experiment.consortium.contribution import Contribution
 from phalanx.privacy.terms import Terms
@@ -23,6 +28,8 @@ from phalanx.runners.network.line import Line
 from phalanx.runners.network.offer import Welcome, accept, offer_of
 from phalanx.runners.network.switchboard import Switchboard
 from phalanx.runners.network.vetting import SCORE_BINS
+
+_LEDGER_UNREAD = "The plan alone meets --max-epsilon. Earlier runs are counted when you join."
 
 
 def disclosure(address: str, identity: Path, contribution: Contribution) -> str:
@@ -39,6 +46,13 @@ def disclosure(address: str, identity: Path, contribution: Contribution) -> str:
         lead = f"The coordinator's plan:\n{_listing(offer_of(plan))}"
     key = Key.from_system()
     holdings = contribution.holdings(plan, key)
+    _check_declared(plan, holdings)
+    wishes = contribution.terms
+    if offer is None and (wishes.max_epsilon or wishes.require_secure_aggregation):
+        return (
+            f"The data has {holdings.counts[0]:,} training rows. No coordinator answers at "
+            f"{address}, and what would be sent under this party's terms depends on its plan."
+        )
     party = np.array([0])
     site = Site(plan, holdings, party, key, terms=terms)
     told = site.survey(Request("summarise", 0), party)[0].settings
@@ -51,9 +65,24 @@ def disclosure(address: str, identity: Path, contribution: Contribution) -> str:
             for summary in summaries
         ),
         *_later(plan, bool(holdings.test)),
+        *([_LEDGER_UNREAD] if wishes.max_epsilon else []),
         "None of this has been sent.",
     ]
     return "\n\n".join(paragraphs)
+
+
+def _check_declared(plan: Plan, holdings: Holdings) -> None:
+    """Refuse rows that do not fit what the plan declares. The rest depends on the other parties."""
+    data, task = plan.data, plan.objective.task
+    if data.declared:
+        schema = declared_schema(data, task)
+        holdings.check_labels(schema, data)
+        Shares.encode(
+            (*holdings.train, *holdings.test), schema, plan.torch_dtype, torch.device("cpu")
+        )
+    elif data.classes is not None:
+        labels_only = DataSettings(features=1, classes=data.classes, positive=data.positive)
+        holdings.check_labels(declared_schema(labels_only, task), data)
 
 
 def _filled(summary: dict[str, Any]) -> dict[str, Any]:

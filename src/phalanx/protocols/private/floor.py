@@ -42,14 +42,17 @@ def guard_for(site: "Site", terms: Terms | None) -> "Guard | None":
             raise InputError("this runner keeps no privacy ledger, so it cannot run [privacy]")
         return None
     check_floor(site.plan, terms)
-    guard = None
-    if privacy is not None:
-        from phalanx.protocols.private.guard import Guard  # needs the privacy extra
+    if privacy is None:
+        return None
+    from phalanx.protocols.private.guard import Guard  # needs the privacy extra
 
-        guard = Guard(site, terms)
-    unprotected = privacy is None or privacy.noise_at != "party"
+    return Guard(site, terms)
+
+
+def note_exposure(plan: Plan, terms: Terms) -> None:
+    """Before anything leaves: record in the ledger if it will be without the site's own noise."""
+    unprotected = plan.privacy is None or plan.privacy.noise_at != "party"
     if unprotected and terms.ledger is not None and not terms.simulated:
         from phalanx.privacy.ledger import Ledger  # needs POSIX file locks
 
         Ledger(terms.ledger).note_unprotected()
-    return guard

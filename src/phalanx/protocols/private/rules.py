@@ -134,8 +134,8 @@ def _check_noisy(plan: "Plan", privacy: Privacy) -> None:
         )
     if data.test_fraction is not None and not privacy.public_test:
         raise InputError(
-            "data.test_fraction would publish exact metrics of private rows; give a public "
-            "data.test, or declare those rows public with privacy.public_test = true"
+            "data.test_fraction would publish exact metrics of private rows; remove it, or "
+            "declare those rows public with privacy.public_test = true"
         )
     if privacy.unit == "record":
         if data.split == "replicate" and plan.parties.count > 1:
