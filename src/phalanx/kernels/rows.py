@@ -63,7 +63,10 @@ def mean_plus_deviations(vectors: Tensor, factor: float, z: float) -> Tensor:
         return factor * mean + z * deviation
     array = to_array(vectors)
     out = np.empty(array.shape[1], array.dtype)
-    over_columns(_mean_plus_deviations, *array.shape, array, factor, z, out)
+    if array.size <= _SMALL:
+        _mean_plus_deviations(array, factor, z, out, 0, len(out))
+    else:
+        over_columns(_mean_plus_deviations, *array.shape, array, factor, z, out)
     return to_tensor(out)
 
 
