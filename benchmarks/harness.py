@@ -6,6 +6,10 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from phalanx.experiment.training import Training
 
 
 def data_path(name: str) -> Path:
@@ -22,6 +26,17 @@ def seconds(action: Callable[[], object], calls: int = 1) -> float:
     for _ in range(calls):
         action()
     return (time.perf_counter() - start) / calls
+
+
+def round_cost(training: "Training", budget: float) -> tuple[float, float]:
+    """Seconds and sample gradients for each round."""
+    coordinator, oracle = training.coordinator, training.runner.site.oracle
+    first, samples, start = coordinator.round, oracle.samples, time.perf_counter()
+    while coordinator.round == first or time.perf_counter() - start < budget:
+        training.play(coordinator)
+        coordinator.round += 1
+    rounds = coordinator.round - first
+    return (time.perf_counter() - start) / rounds, (oracle.samples - samples) / rounds
 
 
 def side_by_side(timers: Mapping[str, Callable[[], float]], repeats: int = 5) -> dict[str, float]:

@@ -5,13 +5,12 @@ The last column is the time for each sample gradient, as a multiple of BR-SGDm's
 
 import statistics
 import sys
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from benchmarks.harness import data_path, print_table
+from benchmarks.harness import data_path, print_table, round_cost
 from phalanx.data.read import load
 from phalanx.experiment.schema import Experiment
 from phalanx.experiment.simulate import prepare
@@ -64,13 +63,8 @@ def set_up(job: dict[str, Any], data: Any, name: str, compressor: str) -> Traini
 
 def cost(training: Training, seconds: float) -> tuple[float, float]:
     """The time for each round and for each sample gradient, over at least one round."""
-    coordinator, oracle = training.coordinator, training.runner.site.oracle
-    first, samples, start = coordinator.round, oracle.samples, time.perf_counter()
-    while coordinator.round == first or time.perf_counter() - start < seconds:
-        training.agreement.protocol.round(coordinator)
-        coordinator.round += 1
-    elapsed = time.perf_counter() - start
-    return elapsed / (coordinator.round - first), elapsed / max(oracle.samples - samples, 1)
+    elapsed, samples = round_cost(training, seconds)
+    return elapsed, elapsed / samples
 
 
 def measurements(wanted: list[str]) -> Iterator[list[object]]:

@@ -1,13 +1,12 @@
 """A round of every method and objective."""
 
-import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
-from benchmarks.harness import seconds
+from benchmarks.harness import round_cost, seconds
 from benchmarks.wide.jobs import BATCH, JOBS, Job, chosen
 from phalanx import InputError
 from phalanx.data.arrays import from_pair
@@ -40,17 +39,6 @@ def set_up(job: Job, method: str | None, objective: str | None) -> Training:
         "objective": named,
     }
     return prepare(Experiment.make(table), Loaded(from_pair(*job.data, "job"), []), Options())
-
-
-def round_cost(training: Training, budget: float) -> tuple[float, float]:
-    """Seconds and sample gradients for each round."""
-    coordinator, oracle = training.coordinator, training.runner.site.oracle
-    first, samples, start = coordinator.round, oracle.samples, time.perf_counter()
-    while coordinator.round == first or time.perf_counter() - start < budget:
-        training.play(coordinator)
-        coordinator.round += 1
-    rounds = coordinator.round - first
-    return (time.perf_counter() - start) / rounds, (oracle.samples - samples) / rounds
 
 
 def cell(job: Job, method: str | None = None, objective: str | None = None) -> str:

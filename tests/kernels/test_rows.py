@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from phalanx.aggregators.cloud import cloud_of
 from phalanx.kernels import rows
 
 
@@ -14,7 +15,8 @@ def vectors(request):
 
 def test_distances(vectors):
     centre = vectors.mean(dim=0) + 1
-    np.testing.assert_allclose(rows.distances(vectors, centre), (vectors - centre).norm(dim=1))
+    distances = np.sqrt(cloud_of(vectors).squared_distances(centre))
+    np.testing.assert_allclose(distances, (vectors - centre).norm(dim=1))
 
 
 def test_mean_plus_deviations(vectors):

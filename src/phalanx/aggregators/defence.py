@@ -38,7 +38,7 @@ class Defence:
         # A subclass of a built-in rule may replace `aggregate`, which must then be called.
         self.shares_cloud = type(aggregator).aggregate is CloudRule.aggregate
         self._rule = aggregator if self.shares_cloud and isinstance(aggregator, CloudRule) else None
-        self._built_in = aggregator.__module__.startswith("phalanx.")
+        self._built_in = aggregator.is_built_in()
         self._fused: dict[tuple[tuple[int, ...], int], fused.Fused | None] = {}
 
     def aggregate(

@@ -55,7 +55,7 @@ class Attack(Part):
     def send(self, view: View) -> Tensor:
         """What the aggregator gets from the attackers."""
         forged = self.forge(view)
-        if not self.__module__.startswith("phalanx."):
+        if not self.is_built_in():
             size = view.honest.shape[1]
             if problem := mismatch(forged, [(size,), (len(view.attackers), size)], None):
                 raise RunError(f"the attack {self.label} {problem}")

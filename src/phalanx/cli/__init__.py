@@ -30,7 +30,7 @@ app.add_typer(proxy.app, name="proxy")
 
 def main() -> None:
     """Exit with 2 for bad input and 1 for a failed run, each with one message."""
-    # Importing PyTorch makes a million lasting objects, which the collector would visit many times.
+    # Importing PyTorch makes many lasting objects, which the collector would visit repeatedly.
     gc.set_threshold(100_000)
     try:
         app(prog_name="phalanx")

@@ -127,6 +127,7 @@ def join(
     reading = overridden({}, read or [])
     if out is None and not dry_run:
         raise InputError("give --out DIR, the folder for the model and checkpoints")
+    from phalanx.cli.watch import show_metrics
     from phalanx.experiment.consortium import disclosure
     from phalanx.experiment.consortium import join as joining
     from phalanx.experiment.consortium.contribution import Contribution
@@ -158,8 +159,7 @@ def join(
         typer.echo("Interrupted. Run the same command with --resume to come back.", err=True)
         raise typer.Exit(130) from None
     typer.echo(f"{summary['rounds']:,} rounds")
-    for name, value in summary["final"].items():
-        typer.echo(f"  {name:<26} {value:.10g}")
+    show_metrics(summary["final"])
     typer.echo(f"Model: {out / 'model.safetensors'}")
 
 

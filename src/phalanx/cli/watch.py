@@ -40,6 +40,10 @@ def watch(training: Training) -> None:
     if summary["status"] == "budget-spent":
         typer.echo("Stopped early: the privacy budget is spent.")
     typer.echo(f"{summary['rounds']:,} rounds in {summary['train_seconds']:.3g} s")
-    for name, value in summary["final"].items():
-        typer.echo(f"  {name:<26} {value:.10g}")
+    show_metrics(summary["final"])
     typer.echo(f"Report: {folder.path / 'report.html'}")
+
+
+def show_metrics(metrics: Row) -> None:
+    for name, value in metrics.items():
+        typer.echo(f"  {name:<26} {value:.10g}")

@@ -44,6 +44,11 @@ class Part(Settings):
         return frozenset()
 
     @classmethod
+    def is_built_in(cls) -> bool:
+        """A user's subclass is not, though it inherits a name."""
+        return cls.__module__.startswith("phalanx.")
+
+    @classmethod
     def members(cls) -> dict[str, type[Self]]:
         """The built-in parts of this family, by name."""
         _import_modules(cls.package)
@@ -52,7 +57,7 @@ class Part(Settings):
         while pending:
             member = pending.pop()
             pending += member.__subclasses__()
-            if "name" in vars(member) and member.__module__.startswith("phalanx."):
+            if "name" in vars(member) and member.is_built_in():
                 found[member.name] = member
         return dict(sorted(found.items()))
 

@@ -1,5 +1,6 @@
 """Which rows each party holds, before encoding."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -32,6 +33,11 @@ class Holdings:
     counts: Indices
     dealt: bool = False
     """Whether the rows are one file, which a simulation has shared out."""
+
+    def fingerprint(self) -> int:
+        """Identifies the rows, so that a run is not resumed on others."""
+        checksums = [source.fingerprint() for source in (*self.train, *self.test)]
+        return zlib.crc32(str(checksums).encode())
 
     def summaries(self, declared: DataSettings, task: Task) -> dict[str, list[Summary]]:
         """What the parties tell of their `train` and `test` rows: nothing, if all is declared."""
@@ -73,16 +79,16 @@ class Holdings:
             return
         known, checked = schema.classes, (*self.train, *self.test)
         if schema.positive and declared.classes is None:
-            for source in self.train if known else ():
-                spelt = np.unique(source.labels).tolist()
-                if (positions(spelt, (*known, *schema.positive)) < 0).all():
+            own = []
+            for source in self.train:
+                own += (spelt := np.unique(source.labels).tolist())
+                if known and (positions(spelt, (*known, *schema.positive)) < 0).all():
                     raise InputError(
                         f"{source.origin} has none of the other parties' labels, only "
                         f"{listed(spelt)}; spell them alike, or list them all in data.classes and "
                         "the positive ones in data.positive"
                     )
             # Any other label is negative, and the rare ones were never named.
-            own = (label for source in self.train for label in np.unique(source.labels).tolist())
             known, checked = (*known, *schema.positive, *own), (*self.test,) if known else ()
         for source in checked:
             values, rows = np.unique(source.labels, return_index=True)

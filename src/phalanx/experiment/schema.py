@@ -45,9 +45,7 @@ class Experiment(Plan):
 
     @classmethod
     def with_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        attack = given.get("attack")
-        if (attack.get("name") if isinstance(attack, Mapping) else attack) == "none":
-            given = {key: value for key, value in given.items() if key != "attack"}
+        given = without_null_attack(given)
         values = super().with_defaults(given)
         if "clock" in given or values["method"].asynchronous:
             values["clock"] = Clock.make(given.get("clock", {}))
@@ -95,3 +93,11 @@ class Experiment(Plan):
             return f"{text} Nobody attacks, because attack.count is 0."
         outside = ", which is outside the guarantee" if self.attackers > self.tolerated else ""
         return f"{text} Attack: {self.attack.label} by {self.attackers}{outside}."
+
+
+def without_null_attack(table: dict[str, Any]) -> dict[str, Any]:
+    """The attack `none` is the same as no `[attack]` table."""
+    attack = table.get("attack")
+    if (attack.get("name") if isinstance(attack, Mapping) else attack) != "none":
+        return table
+    return {key: value for key, value in table.items() if key != "attack"}

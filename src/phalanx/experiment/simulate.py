@@ -1,7 +1,6 @@
 """Running an experiment in this process."""
 
 import logging
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -113,8 +112,7 @@ def _simulation(
     privacy = experiment.privacy
     # A checksum would tell whether a given row was among the data.
     if options.folder is not None and not (privacy and privacy.noisy):
-        checksums = [source.fingerprint() for source in (*holdings.train, *holdings.test)]
-        fingerprint = f"{zlib.crc32(str(checksums).encode()):08x}"
+        fingerprint = f"{holdings.fingerprint():08x}"
         options = replace(options, fingerprint=fingerprint, minimum=privacy is None)
     if experiment.clock is not None:
         runner = on_clock(experiment.clock, experiment, holdings, key, adversary)

@@ -38,24 +38,6 @@ def _first_oversized(vectors: Array, limit: float, start: int) -> int:
     return -1
 
 
-def distances(vectors: Tensor, centre: Tensor) -> Array:
-    """`[n]`: how far each row is from `centre`."""
-    if not vectors.is_cpu:
-        return (vectors - centre).square().sum(dim=1).sqrt().numpy(force=True)
-    result = np.empty(len(vectors))
-    _distances(to_array(vectors), to_array(centre), result)
-    return result
-
-
-@kernel
-def _distances(vectors: Array, centre: Array, out: Array) -> None:
-    for i in range(len(vectors)):
-        total = vectors.dtype.type(0)
-        for t in range(len(centre)):
-            total += (vectors[i, t] - centre[t]) * (vectors[i, t] - centre[t])
-        out[i] = np.sqrt(total)
-
-
 def mean_plus_deviations(vectors: Tensor, factor: float, z: float) -> Tensor:
     """`[d]`: `factor` times each column's mean, plus `z` sample standard deviations."""
     if not vectors.is_cpu:

@@ -104,8 +104,6 @@ class Slopes(Ledger):
 
     def __init__(self, oracle: LinearOracle) -> None:
         self.oracle, self.width = oracle, oracle.output_count
-        task = oracle.shares.matrix, oracle.shares.labels, self.width, oracle.loss.kernel
-        self._problem = (*task, oracle.penalty.l2, oracle.penalty.nonconvex)
 
     def entries(self, points: Tensor, batch: Batch) -> Tensor:
         oracle, shares = self.oracle, self.oracle.shares
@@ -126,7 +124,7 @@ class Slopes(Ledger):
         oracle.samples += rows.size
         stored = to_array(table.entries), table.offsets, table.counts, means
         out = np.empty_like(means)
-        swap_slopes(self._problem, rows, to_array(points), *stored, out)
+        swap_slopes(oracle.problem, rows, to_array(points), *stored, out)
         return to_tensor(out)
 
 

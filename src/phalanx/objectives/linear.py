@@ -26,7 +26,8 @@ class LinearOracle(NetworkOracle):
         assert loss.kernel is not None
         self.output_count = math.prod(model.output_shape)
         task = shares.matrix, shares.labels, self.output_count, loss.kernel
-        self._problem = *task, penalty.l2, penalty.nonconvex
+        self.problem = *task, penalty.l2, penalty.nonconvex
+        """As the linear kernels take it."""
 
     def gradients(self, points: Tensor, batch: Batch) -> Tensor:
         self.samples += batch.rows.size
@@ -38,7 +39,7 @@ class LinearOracle(NetworkOracle):
 
     def _compute(self, batch: Batch, points: Array, previous: Array | None) -> Tensor:
         out = np.empty((len(batch.rows), points.shape[-1]), points.dtype)
-        linear.gradients(self._problem, batch.rows, batch.factors, points, previous, out)
+        linear.gradients(self.problem, batch.rows, batch.factors, points, previous, out)
         return to_tensor(out)
 
     def descend(self, points: Tensor, batch: Batch, lr: float) -> None:
@@ -46,7 +47,7 @@ class LinearOracle(NetworkOracle):
             Oracle.descend(self, points, batch, lr)
         else:
             self.samples += batch.rows.size
-            linear.descend(self._problem, batch.rows, lr, to_array(points))
+            linear.descend(self.problem, batch.rows, lr, to_array(points))
 
     def totals(self, point: Tensor, rows: Indices) -> tuple[float, Tensor]:
         outputs, labels = self.outputs(point, rows)[None], self.shares.targets(rows[None])

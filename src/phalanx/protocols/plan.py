@@ -69,7 +69,7 @@ class Plan(Settings):
         data = DataSettings.make(given.get("data", {}))
         if data.train == ():
             raise InputError("data.train is an empty list; name a file for each party")
-        if data.alpha != DataSettings().alpha and data.split != "dirichlet":
+        if data.alpha != DataSettings.model_fields["alpha"].default and data.split != "dirichlet":
             raise InputError('data.alpha needs data.split = "dirichlet"')
         model = Model.make(_named(given.get("model"), "logistic"))
         privacy = Privacy.optional(given.get("privacy"))

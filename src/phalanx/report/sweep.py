@@ -98,13 +98,9 @@ def _keys(items: Sequence[Run] | Sequence[Group]) -> list[str]:
 
 def _shown(value: Any) -> Any:
     if isinstance(value, float):
-        return (
-            None
-            if math.isnan(value)
-            else int(value)
-            if 1e3 < value < 1e15 and not value % 1
-            else value
-        )
+        if math.isnan(value):
+            return None
+        return int(value) if 1e3 < value < 1e15 and not value % 1 else value
     return json.dumps(value) if isinstance(value, list | bool) else value
 
 

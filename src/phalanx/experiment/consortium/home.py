@@ -1,7 +1,6 @@
 """A party's run folder: its key, its recent states, and in the end the model."""
 
 import secrets
-import zlib
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -74,8 +73,7 @@ class PartyFolder:
                 else f"only serverless parties listen, and {plan.method.label} has a coordinator"
             )
         holdings = self.contribution.holdings(plan, self._key)
-        checksums = [source.fingerprint() for source in (*holdings.train, *holdings.test)]
-        self._fingerprint = zlib.crc32(str(checksums).encode())
+        self._fingerprint = holdings.fingerprint()
         if record is not None and record["fingerprint"] != self._fingerprint:
             raise InputError(f"cannot resume {self.folder.path}: the data has changed since")
         signer = Signer(self.member, welcome.run, welcome.names)

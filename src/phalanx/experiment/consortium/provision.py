@@ -52,7 +52,8 @@ def provision(
     names = [COORDINATOR, *names] if hosts else names
     issuer.check_vacant([name for name in names if name not in revoke])
 
-    issuer.revoke(revoke)
+    if revoke:
+        issuer.revoke(revoke)
     if hosts:
         issuer.issue(COORDINATOR, hosts)
     for name in parties:

@@ -17,7 +17,7 @@ from phalanx.core.errors import InputError
 from phalanx.core.parts import Part
 from phalanx.experiment.catalogue import FAMILIES
 from phalanx.experiment.file import PATH_KEYS, Table, overridden, with_value
-from phalanx.experiment.schema import Experiment
+from phalanx.experiment.schema import Experiment, without_null_attack
 
 MOST_CELLS = 100_000
 _PARTS = {family.section: family for family in FAMILIES.values() if "." not in family.section}
@@ -150,9 +150,7 @@ def _expand(base: Table, grid: Table) -> Iterator[Table]:
             if _named(section, table) is not None:
                 others = known[section] - _keys(section, table)
                 table[section] = {k: v for k, v in table[section].items() if k not in others}
-        if isinstance(attack := table.get("attack"), Mapping) and attack.get("name") == "none":
-            del table["attack"]
-        yield table
+        yield without_null_attack(table)
 
 
 def _spelled_out(table: Table) -> Table:

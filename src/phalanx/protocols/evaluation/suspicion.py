@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phalanx.aggregators.cloud import cloud_of
 from phalanx.core.messages import Arrays, Replies
 from phalanx.core.random import Key
 from phalanx.kernels.jit import Indices
-from phalanx.kernels.rows import distances
 
 _EVERY_ROUND_UNTIL = 10
 _LISTED = 200
@@ -33,7 +33,7 @@ class Suspicion:
             self._due = self._first_from(round)
         if round != self._due:
             return
-        ratios = distances(replies.vectors, aggregate)
+        ratios = np.sqrt(cloud_of(replies.vectors).squared_distances(aggregate))
         if (typical := np.median(ratios)) > 0:
             self.state["log_ratios"].numpy()[replies.parties] += np.log(
                 np.clip(ratios / typical, 1e-2, 1e6)

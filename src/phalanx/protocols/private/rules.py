@@ -1,6 +1,5 @@
 """Which plans may be private. Whatever is not listed here is refused."""
 
-import copy
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -10,6 +9,7 @@ from phalanx.core.errors import InputError
 from phalanx.core.extras import require
 from phalanx.core.random import Key, seeded
 from phalanx.data.schema import undeclared
+from phalanx.models.base import copy_of
 from phalanx.models.flat import FlatModel
 from phalanx.objectives.losses import CrossEntropy, CustomLoss, SquaredError
 from phalanx.privacy.buckets import Buckets
@@ -90,7 +90,7 @@ def check_model(model: FlatModel) -> None:
     """Refuse a model that keeps statistics of the rows it sees. Constant buffers are fine."""
     if model.start_buffers is None:
         return
-    module = copy.deepcopy(model.in_mode(True))
+    module = copy_of(model.in_mode(True))
     before = {name: buffer.clone() for name, buffer in module.named_buffers()}
     with torch.no_grad(), seeded(0, model.device):
         module(torch.rand(2, *model.shape, device=model.device).to(model.input_dtype))
@@ -105,7 +105,7 @@ def check_model(model: FlatModel) -> None:
 def _check_method(plan: "Plan", protection: str) -> None:
     method = plan.method
     # A user's subclass inherits a name, but may send or remember anything.
-    built_in = type(method).__module__.startswith("phalanx.")
+    built_in = method.is_built_in()
     if not built_in or method.label not in METHODS[protection]:
         label = method.label if built_in else "a method of your own"
         raise InputError(

@@ -1,4 +1,4 @@
-"""The connection to a Ray cluster, and the workers hired on it. Ray is imported only here."""
+"""The connection to a Ray cluster, and the workers hired on it."""
 
 import logging
 import socket

@@ -129,7 +129,7 @@ def _is_custom(spec: Any) -> bool:
 
 
 def _is_built_in(part: Part) -> bool:
-    return type(part).__module__.startswith("phalanx.") and "name" in vars(type(part))
+    return part.is_built_in() and "name" in vars(type(part))
 
 
 def _family(section: str) -> type[Part]:
